@@ -1,0 +1,1 @@
+//! The protocol that commands and the Python client speak to the daemon.

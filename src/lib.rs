@@ -1,0 +1,11 @@
+//! aicache mounts a training dataset and serves it from a RAM and disk cache that knows the epoch.
+//!
+//! The library is the inside of the `aicache` command and has no stable interface.
+//! `docs/architecture.md` gives the layers; each uses only those below it.
+#![deny(unsafe_code)]
+
+pub mod control;
+pub mod pool;
+pub mod source;
+#[allow(unsafe_code)]
+pub mod sys;

@@ -1,0 +1,1 @@
+//! System calls and memory that safe Rust cannot express. All unsafe code is here.
