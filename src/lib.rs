@@ -4,8 +4,11 @@
 //! `docs/architecture.md` gives the layers; each uses only those below it.
 #![deny(unsafe_code)]
 
+pub mod cli;
+pub mod config;
 pub mod control;
 pub mod pool;
 pub mod source;
 #[allow(unsafe_code)]
 pub mod sys;
+pub mod text;

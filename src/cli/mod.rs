@@ -1,0 +1,82 @@
+//! The command line: arguments in, text out, one file a subcommand.
+//!
+//! Every failure ends here, as one line on standard error and a non-zero exit.
+
+use crate::text::one_line;
+use clap::{Parser, error::ErrorKind};
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    process::ExitCode,
+};
+
+const USAGE_ERROR: u8 = 2;
+
+/// Mounts a training dataset, caches it in RAM and on disk, and prefetches each epoch
+#[derive(Parser)]
+#[command(name = "aicache", version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {}
+
+impl Command {
+    fn run(self) -> anyhow::Result<ExitCode> {
+        match self {}
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if is_help(&error) => error.exit(),
+        Err(error) => {
+            complain(usage_line(&error));
+            return ExitCode::from(USAGE_ERROR);
+        }
+    };
+    match cli.command.run() {
+        Ok(code) => code,
+        Err(error) if error.is::<OutputClosed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            complain(format_args!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Whoever read the output has had enough, as `head` does.
+#[derive(Debug, thiserror::Error)]
+#[error("standard output is closed")]
+struct OutputClosed;
+
+/// Writes a line to standard output. Unlike `println!`, it does not panic on a closed pipe.
+pub fn print(text: impl Display) -> anyhow::Result<()> {
+    writeln!(io::stdout(), "{text}").map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => OutputClosed.into(),
+        _ => anyhow::Error::new(error).context("cannot write to standard output"),
+    })
+}
+
+/// Writes `aicache: MESSAGE` to standard error, as one line.
+pub fn complain(message: impl Display) {
+    let _ = writeln!(io::stderr(), "aicache: {}", one_line(message));
+}
+
+fn is_help(error: &clap::Error) -> bool {
+    !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+}
+
+/// clap's message and tips, without the usage text that follows them.
+fn usage_line(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let paragraphs = text.trim_start_matches("error: ").split("\n\n");
+    paragraphs
+        .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more information"))
+        .map(|part| part.lines().map(str::trim).collect::<Vec<_>>().join(" "))
+        .collect::<Vec<_>>()
+        .join("; ")
+}

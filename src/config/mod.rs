@@ -1,0 +1,133 @@
+//! What a mount is told. Each setting is one field here, and so is both a flag and a TOML key.
+//!
+//! Settings travel as [`Flags`], which are text, and become [`Settings`] through one parser,
+//! whether they came from the command line, from a file or from the supervisor.
+
+mod file;
+mod flags;
+pub mod units;
+
+pub use flags::Flags;
+
+use std::{path::PathBuf, time::Duration};
+
+pub const MIN_RAM_BYTES: u64 = 8 << 20;
+
+const SOURCE: &str = "Reaching the source";
+const CACHE: &str = "Cache";
+const ACCESS: &str = "Who may read";
+
+#[derive(Clone, Debug, clap::Parser)]
+
+pub struct Settings {
+    /// A directory, s3://bucket/prefix, gs://bucket/prefix or az://container/prefix
+    pub source: Option<String>,
+
+    /// An empty directory; it is made if only its parent exists
+    pub mountpoint: Option<PathBuf>,
+
+    /// Stay attached, log to standard error, and unmount on SIGTERM
+    #[arg(long)]
+    pub foreground: bool,
+
+    /// Where a background mount logs [default: aicache.log in the cache directory]
+    #[arg(long, value_name = "FILE")]
+    pub log_file: Option<PathBuf>,
+
+    /// Where the disk tier lives; use local NVMe [default: under /var/cache or ~/.cache]
+    #[arg(long, value_name = "DIR", help_heading = CACHE)]
+    pub cache_dir: Option<PathBuf>,
+
+    /// Limit of the disk tier, such as 2TB; 0 turns it off [default: from free space]
+    #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = CACHE)]
+    pub cache_size: Option<u64>,
+
+    /// Limit of the RAM tier, such as 16GiB [default: an eighth of memory]
+    #[arg(long, value_name = "SIZE", value_parser = ram_size, help_heading = CACHE)]
+    pub ram_size: Option<u64>,
+
+    /// How long a change at the source may go unseen, or `indefinite`
+    #[arg(long, value_name = "DURATION", value_parser = lifetime, default_value = "60s", help_heading = CACHE)]
+    pub metadata_ttl: Lifetime,
+
+    /// Take names, sizes and versions from a file that `aicache snapshot` wrote
+    #[arg(long, value_name = "FILE", help_heading = CACHE)]
+    pub snapshot: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub reach: SourceFlags,
+
+    /// The most to take from the source, such as 200MB/s
+    #[arg(long, value_name = "RATE", value_parser = units::rate, help_heading = SOURCE)]
+    pub source_bandwidth: Option<u64>,
+
+    /// Let other users read what the permissions allow them
+    #[arg(long, help_heading = ACCESS)]
+    pub allow_other: bool,
+
+    /// Owner of an object store's files [default: whoever mounts]
+    #[arg(long, value_name = "USER", value_parser = units::user, help_heading = ACCESS)]
+    pub uid: Option<u32>,
+
+    /// Group of an object store's files [default: that of whoever mounts]
+    #[arg(long, value_name = "GROUP", value_parser = units::group, help_heading = ACCESS)]
+    pub gid: Option<u32>,
+
+    /// Mode of an object store's files [default: 644]
+    #[arg(long, value_name = "MODE", value_parser = units::mode, help_heading = ACCESS)]
+    pub file_mode: Option<u16>,
+
+    /// Mode of an object store's directories [default: 755]
+    #[arg(long, value_name = "MODE", value_parser = units::mode, help_heading = ACCESS)]
+    pub dir_mode: Option<u16>,
+}
+
+// The flags of every command that talks to a source. A doc comment would become their help text.
+#[derive(Clone, Debug, clap::Args)]
+pub struct SourceFlags {
+    /// The object store's address, if it is not the cloud's own
+    #[arg(long, value_name = "URL", help_heading = SOURCE)]
+    pub endpoint_url: Option<String>,
+
+    /// The bucket's region [default: discovered]
+    #[arg(long, help_heading = SOURCE)]
+    pub region: Option<String>,
+
+    /// The AWS profile that holds the credentials
+    #[arg(long, help_heading = SOURCE)]
+    pub profile: Option<String>,
+
+    /// Use no credentials, for a public bucket
+    #[arg(long, help_heading = SOURCE)]
+    pub no_sign_request: bool,
+
+    /// How long a read waits for a failing source before it fails too
+    #[arg(long, value_name = "DURATION", value_parser = timeout, default_value = "10m", help_heading = SOURCE)]
+    pub source_timeout: Duration,
+}
+
+/// A duration, or `None` for ever.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Lifetime(pub Option<Duration>);
+
+fn lifetime(text: &str) -> Result<Lifetime, String> {
+    if text.trim().eq_ignore_ascii_case("indefinite") {
+        return Ok(Lifetime(None));
+    }
+    let duration = units::duration(text).map_err(|why| format!("{why}, or `indefinite`"))?;
+    Ok(Lifetime(Some(duration)))
+}
+
+fn ram_size(text: &str) -> Result<u64, String> {
+    match units::size(text)? {
+        ..MIN_RAM_BYTES => Err("the RAM tier needs at least 8MiB".into()),
+        bytes => Ok(bytes),
+    }
+}
+
+fn timeout(text: &str) -> Result<Duration, String> {
+    match units::duration(text)? {
+        Duration::ZERO => Err("no read could succeed with a timeout of zero".into()),
+        duration => Ok(duration),
+    }
+}
