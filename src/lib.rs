@@ -11,4 +11,5 @@ pub mod pool;
 pub mod source;
 #[allow(unsafe_code)]
 pub mod sys;
+pub mod testbed;
 pub mod text;

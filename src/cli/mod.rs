@@ -2,6 +2,8 @@
 //!
 //! Every failure ends here, as one line on standard error and a non-zero exit.
 
+mod testbed;
+
 use crate::text::one_line;
 use clap::{Parser, error::ErrorKind};
 use std::{
@@ -21,11 +23,16 @@ struct Cli {
 }
 
 #[derive(clap::Subcommand)]
-enum Command {}
+enum Command {
+    #[command(hide = true)]
+    Testbed(testbed::Args),
+}
 
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
-        match self {}
+        match self {
+            Self::Testbed(args) => testbed::run(args),
+        }
     }
 }
 

@@ -1,1 +1,3 @@
 //! System calls and memory that safe Rust cannot express. All unsafe code is here.
+
+pub mod watch;
