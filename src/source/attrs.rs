@@ -12,7 +12,7 @@ pub enum Kind {
 
 /// Bytes that change whenever a file's content does. Only the backend that made them reads them.
 /// They are stored for every file, so they are short: an MD5 ETag takes 17 bytes, not 34.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Version(pub Vec<u8>);
 
 /// The attributes of one version of one path. Object stores leave the owner and mode at zero.

@@ -30,6 +30,31 @@ impl Listing {
         self.packed.extend_from_slice(&other.packed);
     }
 
+    /// Joins parts that are each sorted, freeing each as it goes.
+    pub(super) fn merge(mut parts: Vec<Listing>) -> Listing {
+        // With the parts in order, the sort below has little to do.
+        parts.sort_by(|a, b| a.names().next().cmp(&b.names().next()));
+        let mut whole = Listing::default();
+        for part in parts {
+            whole.append(&part);
+        }
+        whole.sort();
+        whole
+    }
+
+    pub(super) fn retain(&mut self, keep: impl Fn(&[u8]) -> bool) {
+        self.starts.retain(|&at| keep(unpack(&self.packed[at..])));
+    }
+
+    /// Names and kinds, without the cost of unpacking attributes.
+    pub(super) fn heads(&self) -> impl Iterator<Item = (&[u8], Kind)> {
+        self.starts.iter().map(|&at| unpack(&self.packed[at..]))
+    }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = &[u8]> {
+        self.heads().map(|(name, _)| name)
+    }
+
     /// Sorts by name and leaves each name once. A directory wins a clash with a file.
     pub fn sort(&mut self) {
         let packed = &self.packed;

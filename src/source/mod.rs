@@ -4,14 +4,33 @@
 //! The root is the empty path.
 
 mod attrs;
+mod directory;
+mod health;
+mod hedge;
+mod keyspace;
 mod listing;
+mod location;
+mod retry;
+mod scan;
+mod store;
 
 pub use attrs::{Attrs, Kind, Version};
 pub use listing::{Entry, Listing};
+pub use location::{Access, Bucket, Cloud, Location};
 
 use bytes::Bytes;
-use futures_util::stream::BoxStream;
-use std::{ops::Range, sync::Arc, time::Duration};
+use futures_util::{StreamExt, stream::BoxStream};
+use retry::{Patience, Request, Retrier};
+use std::{
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+/// How long [`Source::check`] waits for an answer, and for how long it retries a failure.
+const CHECK_SILENCE: Duration = Duration::from_secs(8);
+const CHECK_RETRIES: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -31,6 +50,12 @@ pub enum Error {
     /// Another attempt would fail too.
     #[error("{0}")]
     Failed(String),
+}
+
+impl Error {
+    fn is_transient(&self) -> bool {
+        matches!(self, Self::Throttled(_) | Self::Unavailable(_))
+    }
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -67,6 +92,23 @@ pub trait Backend: Send + Sync + 'static {
     /// Whether listings carry attributes, so that one confirms every file in it.
     fn lists_attrs(&self) -> bool;
 
+    /// Whether listings are in byte order and can start at [`Cursor::After`].
+    fn seeks(&self) -> bool {
+        false
+    }
+
+    /// Whether a second request may get through while the first hangs. On a kernel mount it would
+    /// only pin another thread.
+    fn worth_repeating(&self) -> bool {
+        true
+    }
+
+    /// Fails unless the source exists and can be listed.
+    async fn check(&self) -> Result<()> {
+        self.list(b"", Cursor::Start).await.map(drop)
+    }
+
+    /// A store has no directories of its own, so there a missing one lists as empty.
     async fn list(&self, dir: &[u8], from: Cursor) -> Result<Page>;
 
     async fn stat(&self, path: &[u8]) -> Result<Attrs>;
@@ -98,11 +140,39 @@ pub struct SourceStats {
 /// A backend that is retried until it answers or `timeout` has passed without progress.
 pub struct Source {
     backend: Arc<dyn Backend>,
+    retrier: Arc<Retrier>,
 }
 
 impl Source {
-    pub fn new(backend: Arc<dyn Backend>, _timeout: Duration) -> Self {
-        Self { backend }
+    pub fn new(backend: Arc<dyn Backend>, timeout: Duration) -> Self {
+        let retrier = Arc::new(Retrier::new(&*backend, timeout));
+        Self { backend, retrier }
+    }
+
+    /// Asks the source nothing, so it succeeds while the source is down.
+    pub async fn open(location: &Location, access: &Access) -> Result<Self> {
+        let backend: Arc<dyn Backend> = match location {
+            Location::Directory(path) => Arc::new(directory::Directory::new(path, access)?),
+            Location::Store(bucket) => Arc::new(store::Store::open(bucket, access).await?),
+        };
+        Ok(Self::new(backend, access.timeout))
+    }
+
+    /// Proves within seconds that the source can be listed, or says in one line why not.
+    pub async fn check(&self) -> Result<()> {
+        let start = Instant::now();
+        let cause = loop {
+            match timeout_at(start + CHECK_SILENCE, self.backend.check()).await {
+                Ok(Ok(())) => return Ok(()),
+                Ok(Err(error)) if error.is_transient() && start.elapsed() < CHECK_RETRIES => {
+                    sleep(CHECK_RETRIES / 10).await;
+                }
+                Ok(Err(error)) => break error.to_string(),
+                Err(_) => break format!("no answer in {CHECK_SILENCE:?}"),
+            }
+        };
+        let source = self.backend.identity();
+        Err(Error::Failed(format!("cannot list {source}: {cause}")))
     }
 
     pub fn backend(&self) -> &dyn Backend {
@@ -110,41 +180,105 @@ impl Source {
     }
 
     /// The whole directory, sorted.
-    pub async fn list(&self, _dir: &[u8]) -> Result<Listing> {
-        Err(Error::NotFound)
+    pub async fn list(&self, dir: &[u8]) -> Result<Listing> {
+        scan::whole(&self.backend, &self.retrier, dir).await
     }
 
     /// The whole directory, sorted, if one request lists it.
-    pub async fn list_if_small(&self, _dir: &[u8]) -> Result<Option<Listing>> {
-        Err(Error::NotFound)
+    pub async fn list_if_small(&self, dir: &[u8]) -> Result<Option<Listing>> {
+        scan::one_page(&*self.backend, &self.retrier, dir).await
     }
 
     pub async fn stat(&self, path: &[u8]) -> Result<Attrs> {
-        self.backend.stat(path).await
+        let attempt = || self.backend.stat(path);
+        self.retrier.ask(Request::Stat, attempt).await
     }
 
     /// Gives `sink` each byte of `range` once, in order.
     pub async fn read(
         &self,
-        _path: &[u8],
-        _attrs: &Attrs,
-        _range: Range<u64>,
-        _sink: &mut (dyn FnMut(&[u8]) + Send),
+        path: &[u8],
+        attrs: &Attrs,
+        mut range: Range<u64>,
+        sink: &mut (dyn FnMut(&[u8]) + Send),
     ) -> Result<()> {
-        Err(Error::NotFound)
+        if range.end > attrs.size {
+            return Err(Error::Failed("read past the end of a file".into()));
+        }
+        let mut patience = Patience::new(&self.retrier, Request::Read);
+        while !range.is_empty() {
+            let rest = range.clone();
+            let start = || async {
+                let mut body = self.backend.read(path, attrs, rest.clone()).await?;
+                let first = body.next().await.unwrap_or_else(|| Err(cut_short()))?;
+                Ok((first, body))
+            };
+            let (mut chunk, mut body) = patience.until_answered(start).await?;
+            let error = loop {
+                let length = (range.end - range.start).min(chunk.len() as u64);
+                if length > 0 {
+                    sink(&chunk[..length as usize]);
+                    range.start += length;
+                    self.retrier.counts.fetched_bytes.fetch_add(length, Relaxed);
+                    patience.progressed();
+                }
+                if range.is_empty() {
+                    return Ok(());
+                }
+                drop(chunk);
+                match timeout(self.retrier.stall(), body.next()).await {
+                    Ok(Some(Ok(next))) => chunk = next,
+                    Ok(Some(Err(error))) => break error,
+                    Ok(None) => break cut_short(),
+                    Err(_) => break Error::Unavailable("the transfer stalled".into()),
+                }
+            };
+            drop(body);
+            patience.back_off(error).await?;
+        }
+        Ok(())
     }
 
     /// Returns once requests for metadata go unanswered, and at once while they do.
     pub async fn outage(&self) {
-        std::future::pending().await
+        self.retrier.health.outage().await
     }
 
     /// How many requests the source has throttled.
     pub fn throttled(&self) -> u64 {
-        0
+        self.retrier.counts.throttled.load(Relaxed)
     }
 
     pub fn stats(&self) -> SourceStats {
-        SourceStats::default()
+        let counts = &self.retrier.counts;
+        SourceStats {
+            name: self.backend.name().into(),
+            reachable: self.retrier.health.reachable(),
+            fetched_bytes: counts.fetched_bytes.load(Relaxed),
+            read_requests: counts.requests(Request::Read).load(Relaxed),
+            list_requests: counts.requests(Request::List).load(Relaxed),
+            stat_requests: counts.requests(Request::Stat).load(Relaxed),
+            retries: counts.retries.load(Relaxed),
+            throttled: self.throttled(),
+            hedged: counts.hedged.load(Relaxed),
+            skipped_names: self.retrier.skipped.count(),
+        }
     }
+}
+
+fn cut_short() -> Error {
+    Error::Unavailable("the transfer was cut short".into())
+}
+
+/// Whether `name` can be one step of a path.
+fn is_name(name: &[u8]) -> bool {
+    !matches!(name, b"" | b"." | b"..")
+        && name.len() <= 255
+        && memchr::memchr2(b'/', 0, name).is_none()
+}
+
+/// Keeps every request inside the source: a path with `..` or an empty step names nothing.
+fn check_path(path: &[u8]) -> Result<()> {
+    let valid = path.is_empty() || path.split(|&byte| byte == b'/').all(is_name);
+    valid.then_some(()).ok_or(Error::NotFound)
 }

@@ -1,0 +1,100 @@
+//! Holds a service's credentials, and loads them again when they near expiry or are refused.
+//!
+//! One load runs at a time, in a task of its own, so a request that gives up does not cancel it.
+
+use crate::source::{Error, Result};
+use futures_util::{FutureExt, future::BoxFuture};
+use parking_lot::RwLock;
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+use tokio::{
+    sync::{Mutex, OwnedMutexGuard},
+    task::JoinHandle,
+    time::{Instant, timeout},
+};
+use tracing::{instrument::WithSubscriber, subscriber::NoSubscriber};
+
+const RENEW_BEFORE: Duration = Duration::from_secs(240);
+const RENEW_EVERY: Duration = Duration::from_secs(10);
+const RELOAD_EVERY: Duration = Duration::from_secs(1);
+const LOAD_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct Loaded<T> {
+    pub value: T,
+    pub expiry: Option<SystemTime>,
+}
+
+type Outcome<T> = Result<Arc<Loaded<T>>>;
+type Latest<T> = Option<(Instant, Outcome<T>)>;
+
+pub struct Credentials<T> {
+    load: Box<dyn Fn() -> BoxFuture<'static, Result<Loaded<T>>> + Send + Sync>,
+    current: Arc<RwLock<Option<Arc<Loaded<T>>>>>,
+    latest: Arc<Mutex<Latest<T>>>,
+}
+
+impl<T: Send + Sync + 'static> Credentials<T> {
+    pub fn new<F>(load: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Loaded<T>>> + Send + 'static,
+    {
+        Self {
+            // The libraries behind `load` log key ids.
+            load: Box::new(move || load().with_subscriber(NoSubscriber::new()).boxed()),
+            current: Arc::default(),
+            latest: Arc::default(),
+        }
+    }
+
+    pub async fn get(&self) -> Outcome<T> {
+        let current = self.current.read().clone();
+        let Some(current) = current else {
+            return self.reload().await;
+        };
+        match current
+            .expiry
+            .map(|at| at.duration_since(SystemTime::now()))
+        {
+            Some(Err(_)) => return self.reload().await,
+            Some(Ok(left)) if left < RENEW_BEFORE => {
+                if let Ok(latest) = self.latest.clone().try_lock_owned()
+                    && latest
+                        .as_ref()
+                        .is_none_or(|(at, _)| at.elapsed() >= RENEW_EVERY)
+                {
+                    self.start(latest);
+                }
+            }
+            _ => {}
+        }
+        Ok(current)
+    }
+
+    pub async fn reload(&self) -> Outcome<T> {
+        let latest = self.latest.clone().lock_owned().await;
+        match &*latest {
+            Some((at, outcome)) if at.elapsed() < RELOAD_EVERY => outcome.clone(),
+            _ => self
+                .start(latest)
+                .await
+                .map_err(|error| Error::Failed(error.to_string()))?,
+        }
+    }
+
+    fn start(&self, mut latest: OwnedMutexGuard<Latest<T>>) -> JoinHandle<Outcome<T>> {
+        let (load, current) = ((self.load)(), self.current.clone());
+        tokio::spawn(async move {
+            let outcome = match timeout(LOAD_TIMEOUT, load).await {
+                Ok(loaded) => loaded.map(Arc::new),
+                Err(_) => Err(Error::Unavailable("loading credentials timed out".into())),
+            };
+            if let Ok(loaded) = &outcome {
+                *current.write() = Some(loaded.clone());
+            }
+            *latest = Some((Instant::now(), outcome.clone()));
+            outcome
+        })
+    }
+}
