@@ -2,6 +2,7 @@
 //!
 //! Every failure ends here, as one line on standard error and a non-zero exit.
 
+mod run;
 mod testbed;
 
 use crate::text::one_line;
@@ -24,6 +25,7 @@ struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    Run(run::Args),
     #[command(hide = true)]
     Testbed(testbed::Args),
 }
@@ -31,6 +33,7 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Run(args) => run::run(args),
             Self::Testbed(args) => testbed::run(args),
         }
     }

@@ -1,0 +1,99 @@
+"""A recording daemon behind pretend mounts, for tests of exactly what the client sends."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from aicache import _control, _feed, _listed, _mounts, _notice
+
+PATIENCE_SECONDS = 30
+
+
+def _wait_for(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+    return value
+
+
+@pytest.fixture
+def wait_for():
+    return _wait_for
+
+
+class Recorder:
+    def __init__(self, root):
+        self.root = root
+        self.table = root / "mountinfo"
+        self.table.write_text("1 0 8:1 / / rw - ext4 /dev/sda1 rw\n")
+        self.requests = []  # (mount point, header, epochs of records)
+        self.plans = {}
+        self.positions = {}
+
+    def mount(self, name, filesystem="fuse.aicache"):
+        point = self.root / name
+        point.mkdir(parents=True, exist_ok=True)
+        escaped = str(point).replace(" ", "\\040")
+        with self.table.open("a") as table:
+            table.write(f"2 1 0:9 / {escaped} ro shared:1 - {filesystem} source ro\n")
+        return point
+
+    def request(self, point, header, body=b""):
+        key = (point, header["name"])
+        epochs = [e.split("\0") for e in os.fsdecode(bytes(body)).rstrip("\0").split("\0\0")]
+        if header["op"] == "plan":
+            self.plans[key], self.positions[key] = epochs, 0
+        elif key not in self.plans:
+            raise _control.Refused("no such plan")
+        elif header["op"] == "position":
+            self.positions[key] = header["position"]
+        else:
+            del self.plans[key], self.positions[key]
+        self.requests.append((point, header, epochs))
+
+    def sent(self, point, count=1):
+        """Waits for `count` whole plans on a mount, and returns the epochs of the last of them."""
+
+        def whole():
+            plans = [
+                epochs
+                for at, header, epochs in list(self.requests)
+                if at == str(point)
+                and header["op"] == "plan"
+                and not str(header["name"]).endswith("-start")
+            ]
+            return plans[count - 1 :]
+
+        return _wait_for(whole)[0]
+
+    def reaches(self, *positions):
+        _wait_for(lambda: sorted(self.positions.copy().values()) == sorted(positions))
+
+
+@pytest.fixture(autouse=True)
+def fresh_client(monkeypatch):
+    monkeypatch.setattr(_notice, "_said", set())
+    monkeypatch.setattr(_listed, "_named", {})
+    yield
+    _feed.close_all()
+
+
+@pytest.fixture
+def daemon(tmp_path, monkeypatch):
+    recorder = Recorder(tmp_path.resolve())
+    monkeypatch.setattr(_mounts, "_MOUNT_TABLE", str(recorder.table))
+    monkeypatch.setattr(_control, "request", recorder.request)
+    return recorder
+
+
+@pytest.fixture(scope="session")
+def binary():
+    """The aicache program: $AICACHE, or the one that `cargo build` makes."""
+    built = Path(__file__).resolve().parents[2] / "target/debug/aicache"
+    found = shutil.which(os.environ.get("AICACHE", str(built)))
+    assert found, "run `cargo build`, or set AICACHE to the program"
+    return os.path.abspath(found)
