@@ -98,3 +98,40 @@ impl<T: Send + Sync + 'static> Credentials<T> {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+    /// Each load gives the next number, good for `lifetime`.
+    fn numbered(lifetime: Duration) -> Credentials<u32> {
+        let loads = AtomicU32::new(0);
+        Credentials::new(move || {
+            let (value, expiry) = (
+                loads.fetch_add(1, Relaxed),
+                Some(SystemTime::now() + lifetime),
+            );
+            async move { Ok(Loaded { value, expiry }) }
+        })
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn credentials_are_renewed_before_they_expire_while_the_old_ones_serve() {
+        let credentials = numbered(RENEW_BEFORE / 2);
+        assert_eq!(credentials.get().await.unwrap().value, 0);
+        tokio::time::sleep(RENEW_EVERY).await;
+        assert_eq!(credentials.get().await.unwrap().value, 0);
+        tokio::task::yield_now().await;
+        assert_eq!(credentials.get().await.unwrap().value, 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn many_refusals_cause_one_load() {
+        let credentials = numbered(RENEW_BEFORE * 10);
+        credentials.get().await.unwrap();
+        tokio::time::sleep(RELOAD_EVERY).await;
+        let reloads = futures_util::future::join_all((0..50).map(|_| credentials.reload())).await;
+        assert!(reloads.into_iter().all(|loaded| loaded.unwrap().value == 1));
+    }
+}
