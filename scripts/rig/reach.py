@@ -44,14 +44,18 @@ def main() -> int:
     add("--epochs", type=int, default=2, help="steady epochs to measure (%(default)s)")
     add("--outage", type=float, default=300, help="seconds that the source is gone (%(default)s)")
     add("--stats", action="store_true", help="print each mount's final `stats --json`")
+    return run_named(parser, GROUPS)
+
+
+def run_named(parser: argparse.ArgumentParser, groups: dict[str, dict[str, Case]]) -> int:
     options = rig.parse(parser)
-    everything = {name: case for group in GROUPS.values() for name, case in group.items()}
-    known = {"all": everything} | GROUPS | {name: {name: it} for name, it in everything.items()}
+    everything = {name: case for group in groups.values() for name, case in group.items()}
+    known = {"all": everything} | groups | {name: {name: it} for name, it in everything.items()}
     for name in options.names:
         if name not in known:
             parser.error(f"no case or group is called {name}; name none to see the list")
     if not options.names:
-        for group, cases in GROUPS.items():
+        for group, cases in groups.items():
             print(f"{group}: {' '.join(cases)}")
     chosen = [item for name in options.names for item in known[name].items()]
     met = [measure(name, case, options) for name, case in chosen]

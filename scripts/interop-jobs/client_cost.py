@@ -1,0 +1,71 @@
+"""Times the client on a shuffled epoch: client_cost.py ROOT COUNT DIRECTORIES, under aicache run.
+
+The dataset is the testbed's series. It is neither walked nor read, so only the client is timed.
+"""
+
+from __future__ import annotations
+
+import json
+import statistics
+import sys
+import time
+from typing import Any
+
+import torch
+from aicache import _control, _loaders
+from torchvision.datasets import DatasetFolder
+
+root, count, directories = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+cost: dict[str, float] = {}
+guarded: list[float] = []
+request, guard = _control.request, _loaders._Cursor.guard
+
+
+class Unread(DatasetFolder):
+    def __init__(self) -> None:
+        self.samples = [
+            (f"{root}/class{n * directories // count:04}/sample_{n:08}.bin", 0)
+            for n in range(count)
+        ]
+
+    def __getitem__(self, index: int) -> int:
+        return index
+
+
+def timed_request(directory: str, header: dict[str, Any], body: Any = b"") -> Any:
+    value = request(directory, header, body)
+    if header["op"] == "plan":
+        cost.setdefault("first_plan", time.monotonic() - start)
+        if value["paths"] >= count:
+            cost.update(cpu=time.thread_time(), whole_plan=time.monotonic() - start)
+    return value
+
+
+def timed_guard(*arguments: Any) -> None:
+    began = time.monotonic()
+    guard(*arguments)
+    guarded.append(time.monotonic() - began)
+
+
+def steps_a_second(until: Any) -> float:
+    """A step is 100 small operators, each of which lets go of the GIL, and a wait for the GPU."""
+    began, steps, weights = time.monotonic(), 0, torch.ones(16)
+    while not steps or not until(time.monotonic() - began):
+        for _ in range(100):
+            weights.mul_(1)
+        time.sleep(0.02)
+        steps += 1
+    return steps / (time.monotonic() - began)
+
+
+_control.request = timed_request
+_loaders._Cursor.guard = timed_guard  # type: ignore[assignment]
+usual = steps_a_second(lambda seconds: seconds > 0.5)
+batches = iter(torch.utils.data.DataLoader(Unread(), batch_size=256, shuffle=True))
+start = time.monotonic()
+next(batches)
+cost["speed"] = steps_a_second(lambda seconds: "whole_plan" in cost or seconds > 120) / usual
+for _ in range(3):
+    next(batches)
+cost.update(start=guarded[0], batch=2 * statistics.mean(guarded[2:]))
+print("RESULT", json.dumps(cost))

@@ -1,0 +1,97 @@
+"""Writes a seeded dataset: make_data.py KIND DIRECTORY [COUNT]."""
+
+from __future__ import annotations
+
+import io
+import sys
+from pathlib import Path
+
+import numpy as np
+
+rng = np.random.default_rng(0)
+
+
+def jpeg(width: int, height: int) -> bytes:
+    """Blotches with grain, which compress about as a photograph does."""
+    from PIL import Image
+
+    coarse = Image.fromarray(rng.integers(0, 200, (12, 16, 3), np.uint8))
+    pixels = np.asarray(coarse.resize((width, height)))
+    picture = Image.fromarray(pixels + rng.integers(0, 48, (height, width, 1), np.uint8))
+    output = io.BytesIO()
+    picture.save(output, "JPEG", quality=90)
+    return output.getvalue()
+
+
+def photos(root: Path, count: str, size: tuple[int, int] = (500, 375)) -> None:
+    for number in range(int(count)):
+        path = root / f"class {number % 10}" / f"{number:06}.jpg"
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(jpeg(*size))
+
+
+def images(root: Path) -> None:
+    photos(root, "301", (160, 120))
+
+
+def webdataset(root: Path) -> None:
+    from webdataset import TarWriter
+
+    for shard in range(8):
+        with TarWriter(str(root / f"shard-{shard}.tar")) as writer:
+            for number in range(shard * 50, shard * 50 + 50):
+                writer.write({"__key__": str(number), "jpg": jpeg(500, 375), "cls": number % 10})
+
+
+def tfrecord(root: Path) -> None:
+    import tensorflow as tf
+
+    for shard in range(8):
+        with tf.io.TFRecordWriter(str(root / f"shard-{shard}.tfrecord")) as writer:
+            for _ in range(200):
+                writer.write(rng.bytes(50_000))
+
+
+def arrays(root: Path) -> None:
+    for number in range(320):
+        np.save(root / f"{number:04}.npy", rng.random((128, 128), np.float32))
+
+
+def memmap(root: Path) -> None:
+    rng.integers(0, 50_000, 64 << 20, np.uint16).tofile(root / "tokens.bin")
+
+
+def hdf5(root: Path) -> None:
+    import h5py
+
+    with h5py.File(root / "volumes.h5", "w") as file:
+        volumes = rng.integers(0, 99, (400, 256, 256), np.int16)
+        file.create_dataset("x", data=volumes, chunks=(1, 256, 256), compression="lzf")
+
+
+def parquet(root: Path) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    for part in range(6):
+        table = pa.table({name: rng.random(400_000) for name in "xyz"})
+        pq.write_table(table, root / f"part-{part}.parquet", row_group_size=50_000)
+
+
+def safetensors(root: Path) -> None:
+    from safetensors.numpy import save_file
+
+    layers = {f"layer{n}": rng.random((1024, 1024), np.float32) for n in range(32)}
+    save_file(layers, root / "model.safetensors")
+
+
+def csv(root: Path) -> None:
+    import pyarrow as pa
+    import pyarrow.csv
+
+    table = pa.table({name: rng.random(2_000_000) for name in "wxyz"})
+    pyarrow.csv.write_csv(table, root / "table.csv")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
