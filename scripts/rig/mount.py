@@ -12,6 +12,8 @@ from .system import detach, is_mounted, run
 
 SMALL_RAM = 32 * MIB
 SMALL_DISK = 64 * MIB
+# What the serving process may use beyond --ram-size and the catalog.
+OVERHEAD = 64 * MIB
 
 
 def tier_flags(ram: float, disk: float) -> list[str]:

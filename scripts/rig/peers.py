@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import shutil
 import subprocess
 from collections.abc import Callable, Sequence
@@ -108,8 +109,8 @@ PEERS = [
 ]
 
 
-def installed(rig: Rig) -> list[Peer]:
+def installed(options: argparse.Namespace) -> list[Peer]:
     """Those on PATH, less any that --peers leaves out."""
-    wanted = rig.options.peers
+    wanted = options.peers
     found = [peer for peer in PEERS if shutil.which(peer.program)]
     return [peer for peer in found if wanted is None or peer.name.lower() in wanted]

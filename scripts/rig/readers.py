@@ -18,6 +18,7 @@ from .dataset import MIB, Sample, Tape
 BATCH = 32
 # PyTorch's prefetch_factor.
 BATCHES_AHEAD = 2
+HANG_SECONDS = 300
 
 Job = Callable[[Tape], Any]
 
@@ -94,6 +95,7 @@ class Readers:
         # A forked reader would hold the testbed's input open.
         context = multiprocessing.get_context("spawn")
         self.pipes: list[Connection] = []
+        self.busy: list[Connection] = []
         self.processes = []
         for _ in range(count):
             ours, theirs = context.Pipe()
@@ -166,6 +168,8 @@ class Readers:
 
 
 def result_from(pipe: Connection) -> Any:
+    if not pipe.poll(HANG_SECONDS):
+        raise RuntimeError(f"a reader has not finished after {HANG_SECONDS} s")
     try:
         result = pipe.recv()
     except EOFError:

@@ -62,11 +62,13 @@ class Rig(ExitStack):
     def directory(self, name: str) -> Path:
         return Path(tempfile.mkdtemp(prefix=f"{name}-", dir=self.home))
 
-    def dataset(self, count: int = 4000, size: int = SAMPLE_BYTES, directories: int = 10) -> Series:
+    def dataset(
+        self, count: int = 4000, size: int = SAMPLE_BYTES, directories: int = 10, prefix: str = ""
+    ) -> Series:
         """Puts a dataset in the bucket. The command line wins over these arguments."""
         given = self.options
         layout = directories if given.directories is None else given.directories
-        series = Series(given.count or count, given.size or size, layout)
+        series = Series(given.count or count, given.size or size, layout, prefix)
         self.testbed.generate(series)
         return series
 

@@ -64,12 +64,14 @@ def detach(path: Path) -> None:
         run("fusermount3", "-uz", path)
 
 
+def status_number(pid: int, field: str) -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return int(dict(line.split(":", 1) for line in lines)[field].split()[0])
+
+
 def status_bytes(pid: int, field: str) -> int:
     """A size from /proc/PID/status, such as VmRSS or its peak, VmHWM."""
-    fields = dict(
-        line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines()
-    )
-    return int(fields[field].split()[0]) * 1024
+    return status_number(pid, field) * 1024
 
 
 def cpu_seconds(pid: int) -> float:

@@ -19,7 +19,7 @@ LIFETIME_SECONDS = 2
 
 def against_peers(rig: Rig, count: int, size: int, on_disk: bool, lead: float) -> Figures:
     series = rig.dataset(count, size)
-    entrants = contest.enter(rig, series.samples(), peers.installed(rig), on_disk)
+    entrants = contest.enter(rig, series.samples(), peers.installed(rig.options), on_disk)
     readers, rounds = rig.readers(), 1 + 2 * rig.options.epochs
 
     def read(root: Path, epoch: int) -> float:

@@ -13,13 +13,11 @@ from pathlib import Path
 
 from ..dataset import KIB, MB, MIB, Sample, Series, Tape
 from ..figure import COUNT, RATIO, SECONDS, SHARE, Case, Figure, Figures
-from ..mount import SMALL_DISK, SMALL_RAM, tier_flags
+from ..mount import OVERHEAD, SMALL_DISK, SMALL_RAM, tier_flags
 from ..readers import check, read_samples
 from ..rig import Rig
 from ..system import disk_bytes, status_bytes, wait_until
 from .cold import planned_epoch
-
-OVERHEAD = 64 * MIB
 
 
 def read_all_at_once(tape: Tape, root: Path, samples: Sequence[Sample]) -> None:
