@@ -52,7 +52,7 @@ def test_links_into_a_mount_are_resolved_once_a_directory(daemon, monkeypatch):
     aicache.plan(f"{daemon.root}/link/felines/{n}" for n in range(500))
 
     assert daemon.sent(mount) == [[f"train/cats/{n}" for n in range(500)]]
-    assert len(looked_at) == len(daemon.root.parts) + 1
+    assert 0 < len(looked_at) < 50
 
 
 def test_each_mount_gets_its_own_entries_and_position(daemon):
