@@ -21,6 +21,17 @@ pub struct Progress<'a> {
 impl Progress<'_> {
     /// A name about `pages_ahead` further on, but no more than half way to `until`.
     pub fn split(&self, pages_ahead: u64, until: Option<&str>) -> Option<String> {
+        // After a jump from one family of names to the next, only the latest page shows the pace.
+        let lately = Progress {
+            first: self.latest.first()?,
+            pages: 1,
+            latest: self.latest,
+        };
+        self.at_this_pace(pages_ahead, until)
+            .or_else(|| lately.at_this_pace(pages_ahead, until))
+    }
+
+    fn at_this_pace(&self, pages_ahead: u64, until: Option<&str>) -> Option<String> {
         let last = *self.latest.last()?;
         let scale = Scale::new(self, last, until);
         let (from, at) = (scale.value(self.first)?, scale.value(last)?);

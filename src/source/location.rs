@@ -11,14 +11,18 @@ pub enum Location {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cloud {
     S3,
+    Gcs,
+    Azure,
 }
 
 impl Cloud {
-    const ALL: [Self; 1] = [Self::S3];
+    const ALL: [Self; 3] = [Self::S3, Self::Gcs, Self::Azure];
 
     fn scheme(self) -> &'static str {
         match self {
             Self::S3 => "s3",
+            Self::Gcs => "gs",
+            Self::Azure => "az",
         }
     }
 }

@@ -282,3 +282,6 @@ fn check_path(path: &[u8]) -> Result<()> {
     let valid = path.is_empty() || path.split(|&byte| byte == b'/').all(is_name);
     valid.then_some(()).ok_or(Error::NotFound)
 }
+
+#[cfg(test)]
+mod tests;

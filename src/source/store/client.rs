@@ -3,7 +3,9 @@
 //! Of a refusal only the status and the code are repeated: the rest may quote a key or a token.
 
 use super::{
+    azure::Azure,
     dialect::Dialect,
+    gcs::Gcs,
     http::{Http, Response, describe, unavailable},
     s3, xml,
 };
@@ -63,11 +65,11 @@ pub struct Client {
 
 impl Client {
     pub async fn open(bucket: &Bucket, access: &Access) -> Result<Self> {
+        let name = &bucket.name;
         let (service, ca_bundle): (Box<dyn Service>, _) = match bucket.cloud {
-            Cloud::S3 => (
-                Box::new(s3::S3::new(&bucket.name, access).await?),
-                s3::ca_bundle(),
-            ),
+            Cloud::S3 => (Box::new(s3::S3::new(name, access).await?), s3::ca_bundle()),
+            Cloud::Gcs => (Box::new(Gcs::new(name, access)?), None),
+            Cloud::Azure => (Box::new(Azure::new(name, access)?), None),
         };
         let http = Http::new(&service.url(), ca_bundle.as_deref())?;
         Ok(Self { service, http })
@@ -181,6 +183,7 @@ impl Refusal {
             || matches!(
                 &*self.code,
                 "AuthenticationFailed"
+                    | "AuthenticationRequired"
                     | "ExpiredToken"
                     | "InvalidAccessKeyId"
                     | "InvalidToken"

@@ -4,6 +4,7 @@
 
 use crate::source::{Error, Result};
 use futures_util::{FutureExt, future::BoxFuture};
+use object_store::{CredentialProvider, RetryConfig};
 use parking_lot::RwLock;
 use std::{
     sync::Arc,
@@ -72,7 +73,15 @@ impl<T: Send + Sync + 'static> Credentials<T> {
         Ok(current)
     }
 
-    pub async fn reload(&self) -> Outcome<T> {
+    /// Returns whether there are credentials afterwards.
+    pub async fn reload_any(credentials: &Option<Self>) -> bool {
+        match credentials {
+            Some(credentials) => credentials.reload().await.is_ok(),
+            None => false,
+        }
+    }
+
+    async fn reload(&self) -> Outcome<T> {
         let latest = self.latest.clone().lock_owned().await;
         match &*latest {
             Some((at, outcome)) if at.elapsed() < RELOAD_EVERY => outcome.clone(),
@@ -97,6 +106,54 @@ impl<T: Send + Sync + 'static> Credentials<T> {
             outcome
         })
     }
+}
+
+/// One of `object_store`'s providers, which renew their own tokens.
+pub type Provider<C> = Arc<dyn CredentialProvider<Credential = C>>;
+
+impl<C: Send + Sync + 'static> Credentials<Provider<C>> {
+    /// `build` runs again at each reload, so that it reads its files anew.
+    pub fn provided(
+        build: impl Fn(RetryConfig) -> object_store::Result<Provider<C>> + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(move || {
+            // Retrying is the caller's job.
+            let value = build(RetryConfig {
+                max_retries: 0,
+                ..RetryConfig::default()
+            });
+            std::future::ready(
+                value
+                    .map(|value| Loaded {
+                        value,
+                        expiry: None,
+                    })
+                    .map_err(not_loaded),
+            )
+        })
+    }
+
+    pub async fn credential(&self) -> Result<Arc<C>> {
+        self.get()
+            .await?
+            .value
+            .get_credential()
+            .await
+            .map_err(not_loaded)
+    }
+}
+
+fn not_loaded(error: object_store::Error) -> Error {
+    let cause = super::http::describe(&error);
+    Error::Unavailable(format!(
+        "cannot load credentials (a public bucket needs --no-sign-request): {cause}"
+    ))
+}
+
+/// An environment variable, unless it is blank.
+pub fn variable(name: &str) -> Option<String> {
+    let value = std::env::var(name).ok()?;
+    Some(value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
 #[cfg(test)]

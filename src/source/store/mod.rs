@@ -3,9 +3,11 @@
 //! Requests are made here and only signed by `object_store`, whose own listings and paths cannot
 //! carry every key.
 
+mod azure;
 mod client;
 mod credentials;
 mod dialect;
+mod gcs;
 mod http;
 mod read;
 mod s3;
@@ -46,7 +48,7 @@ impl Store {
         Ok(Self {
             name: bucket.to_string(),
             prefix: as_prefix(bucket.prefix.clone().into()),
-            headers_suffice: AtomicBool::new(!client.service.dialect().lists_one_key),
+            headers_suffice: AtomicBool::new(!client.service.dialect().may_omit_etags),
             old_versions: Cache::new(MAX_OLD_VERSIONS),
             client,
         })
@@ -81,7 +83,8 @@ impl Store {
             }
             other => other,
         })?;
-        let page = xml::parse(&client::collect(response.into_body(), MAX_PAGE_BYTES).await?)?;
+        let document = client::collect(response.into_body(), MAX_PAGE_BYTES).await?;
+        let page = xml::parse(&document, self.client.service.dialect())?;
         let is_file = |object: &&xml::Object| object.attrs.kind == Kind::File;
         if let Some(file) = page.objects.iter().find(is_file)
             && version::is_in_headers(&file.attrs.version)
@@ -133,12 +136,8 @@ impl Store {
                 key,
                 ..Call::default()
             };
-            match self
-                .client
-                .send(&call)
-                .await
-                .map(|response| read::described(response.headers()))
-            {
+            let response = self.client.send(&call).await;
+            match response.map(|response| self.described(response.headers())) {
                 Ok(Some(attrs)) => return Ok(attrs),
                 // An object that may not be read is still there, and a listing says why not.
                 Ok(None) | Err(Error::Denied(_) | Error::Failed(_)) => {}
@@ -235,10 +234,12 @@ impl Backend for Store {
         }
         let key = self.key(path)?;
         let (is_directory, object) = tokio::join!(self.is_directory(&key), self.object(&key));
-        if is_directory? {
-            Ok(version::directory())
-        } else {
-            object
+        match (is_directory, object) {
+            (Ok(true), _) => Ok(version::directory()),
+            (Ok(false), object) => object,
+            // With a hierarchical namespace, Azure refuses to list beneath a file.
+            (Err(Error::Failed(_)), Ok(file)) => Ok(file),
+            (Err(error), _) => Err(error),
         }
     }
 

@@ -9,7 +9,7 @@ use super::{
     http::unavailable,
     version::{self, Stamp},
 };
-use crate::source::{Attrs, Error, Result};
+use crate::source::{Attrs, Error, Result, Version};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream::BoxStream};
 use http::{HeaderMap, StatusCode, header as name};
@@ -26,7 +26,7 @@ impl Store {
         range: Range<u64>,
     ) -> Result<Body> {
         match self.get(&key, attrs, None, &range).await {
-            Err(Error::Changed) => {}
+            Err(Error::Changed) if !self.client.service.dialect().list_versions.is_empty() => {}
             current => return current,
         }
         let wanted = (key, attrs.version.clone());
@@ -74,12 +74,16 @@ impl Store {
                 format!("bytes={}-{}", range.start, range.end.saturating_sub(1)),
             ));
         }
+        let mut id = id.map(String::from);
         match version::stamp(&attrs.version).ok_or(Error::Changed)? {
             Stamp::ETag(etag) => call.headers.push((name::IF_MATCH, etag)),
+            Stamp::Generation(generation) => id = Some(generation.to_string()),
             Stamp::Modified(_) => {}
         }
-        call.query
-            .extend(id.map(|id| (self.client.service.dialect().version_id, id.as_bytes())));
+        call.query.extend(
+            id.as_ref()
+                .map(|id| (self.client.service.dialect().version_id, id.as_bytes())),
+        );
         let response = self.client.send(&call).await.map_err(gone_is_changed)?;
 
         let headers = response.headers();
@@ -88,7 +92,10 @@ impl Store {
             .ok_or_else(|| {
                 Error::Unavailable("the server sent another range than was asked for".into())
             })?;
-        let same = match version_in(headers).filter(|_| version::is_in_headers(&attrs.version)) {
+        let same = match self
+            .version_in(headers)
+            .filter(|_| version::is_in_headers(&attrs.version))
+        {
             Some(sent) => sent == attrs.version,
             // What is current after the response began was current when it began.
             None => is_same(&self.listed(key).await.map_err(gone_is_changed)?, attrs),
@@ -107,6 +114,27 @@ impl Store {
             Ok(chunk.slice(skip as usize..(skip + take) as usize))
         });
         Ok(chunks.boxed())
+    }
+
+    fn version_in(&self, headers: &HeaderMap) -> Option<Version> {
+        let generation = header(headers, "x-goog-generation")
+            .filter(|_| self.client.service.dialect().generations);
+        generation
+            .and_then(version::from_generation)
+            .or_else(|| version::from_etag(header(headers, "etag")?))
+    }
+
+    /// The attributes in the answer to a HEAD, if it has them all.
+    pub(super) fn described(&self, headers: &HeaderMap) -> Option<Attrs> {
+        if header(headers, "x-ms-resource-type") == Some("directory") {
+            return Some(version::directory());
+        }
+        let modified = version::parse_time(header(headers, "last-modified")?);
+        Some(version::file(
+            length(headers)?,
+            modified,
+            self.version_in(headers)?,
+        ))
     }
 }
 
@@ -133,23 +161,11 @@ fn extent(status: StatusCode, headers: &HeaderMap) -> Option<(u64, Option<u64>)>
 }
 
 fn length(headers: &HeaderMap) -> Option<u64> {
-    header(headers, "content-length")?
+    let stored = header(headers, "x-goog-stored-content-length");
+    stored
+        .or_else(|| header(headers, "content-length"))?
         .parse::<i64>()
         .ok()?
         .try_into()
         .ok()
-}
-
-fn version_in(headers: &HeaderMap) -> Option<crate::source::Version> {
-    version::from_etag(header(headers, "etag")?)
-}
-
-/// The attributes in the answer to a HEAD, if it has them all.
-pub fn described(headers: &HeaderMap) -> Option<Attrs> {
-    let modified = version::parse_time(header(headers, "last-modified")?);
-    Some(version::file(
-        length(headers)?,
-        modified,
-        version_in(headers)?,
-    ))
 }

@@ -4,7 +4,7 @@
 
 use super::{
     client::{Refusal, Service, is_word},
-    credentials::{Credentials, Loaded},
+    credentials::{Credentials, Loaded, variable},
     dialect::{self, Dialect},
     http::{describe, endpoint},
 };
@@ -111,10 +111,7 @@ impl Service for S3 {
     }
 
     async fn reload_credentials(&self) -> bool {
-        match &self.credentials {
-            Some(credentials) => credentials.reload().await.is_ok(),
-            None => false,
-        }
+        Credentials::reload_any(&self.credentials).await
     }
 
     fn relocate(&self, refusal: &Refusal) -> bool {
@@ -129,9 +126,7 @@ impl Service for S3 {
 }
 
 pub fn ca_bundle() -> Option<PathBuf> {
-    std::env::var_os("AWS_CA_BUNDLE")
-        .filter(|path| !path.is_empty())
-        .map(Into::into)
+    variable("AWS_CA_BUNDLE").map(Into::into)
 }
 
 async fn configured_region(access: &Access) -> Region {

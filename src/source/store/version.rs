@@ -6,6 +6,7 @@ use crate::source::{Attrs, Kind, Version};
 #[derive(Debug, PartialEq)]
 pub enum Stamp {
     ETag(String),
+    Generation(u64),
     /// All that some servers list, in nanoseconds.
     Modified(i64),
 }
@@ -13,6 +14,7 @@ pub enum Stamp {
 const MD5: u8 = 0;
 const TEXT: u8 = 1;
 const MODIFIED: u8 = 2;
+const GENERATION: u8 = 3;
 
 /// Takes the tag as a header or a listing has it: perhaps weak, perhaps quoted.
 pub fn from_etag(etag: &str) -> Option<Version> {
@@ -35,6 +37,13 @@ pub fn from_etag(etag: &str) -> Option<Version> {
     }
 }
 
+pub fn from_generation(generation: &str) -> Option<Version> {
+    let generation: u64 = generation.parse().ok()?;
+    Some(Version(
+        [&[GENERATION], &generation.to_be_bytes()[..]].concat(),
+    ))
+}
+
 pub fn from_time(modified_ns: i64) -> Version {
     Version([&[MODIFIED], &modified_ns.to_be_bytes()[..]].concat())
 }
@@ -51,6 +60,7 @@ pub fn stamp(version: &Version) -> Option<Stamp> {
             ))
         }
         (&TEXT, rest) => Stamp::ETag(format!("\"{}\"", text(rest)?)),
+        (&GENERATION, rest) => Stamp::Generation(u64::from_be_bytes(rest.try_into().ok()?)),
         (&MODIFIED, rest) => Stamp::Modified(i64::from_be_bytes(rest.try_into().ok()?)),
         _ => return None,
     })

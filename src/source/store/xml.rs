@@ -3,7 +3,7 @@
 //! Keys come back byte for byte. A document that is cut short, or is no listing, is an error and
 //! never a short directory.
 
-use super::version;
+use super::{dialect::Dialect, version};
 use crate::source::{Attrs, Error, Result};
 use percent_encoding::percent_decode;
 use quick_xml::{Reader, escape::unescape, events::Event};
@@ -30,12 +30,16 @@ struct Fields<'a> {
     size: &'a str,
     modified: &'a str,
     etag: &'a str,
+    generation: &'a str,
+    /// Azure encodes only the names that XML cannot carry.
+    key_is_encoded: bool,
+    is_directory: bool,
     version_id: Option<&'a str>,
 }
 
 impl Fields<'_> {
     fn object(self, is_prefix: bool) -> Option<Object> {
-        let attrs = if is_prefix {
+        let attrs = if is_prefix || self.is_directory {
             version::directory()
         } else {
             let modified = version::parse_time(self.modified);
@@ -43,25 +47,34 @@ impl Fields<'_> {
                 .etag
                 .trim_start_matches("&quot;")
                 .trim_end_matches("&quot;");
-            let version =
-                version::from_etag(&text(etag)?).unwrap_or_else(|| version::from_time(modified));
+            let version = version::from_generation(self.generation)
+                .or_else(|| version::from_etag(&text(etag)?))
+                .unwrap_or_else(|| version::from_time(modified));
             let size = self.size.trim().parse::<i64>().ok()?.try_into().ok()?;
             version::file(size, modified, version)
         };
+        let key = text(self.key?)?;
         Some(Object {
-            key: text(self.key?)?.into_owned().into(),
+            key: match self.key_is_encoded {
+                true => percent_decode(key.as_bytes()).collect(),
+                false => key.into_owned().into(),
+            },
             attrs,
             version_id: self.version_id.and_then(text).map(Into::into),
         })
     }
 }
 
-pub fn parse(document: &[u8]) -> Result<Objects> {
-    let parsed = str::from_utf8(document).ok().and_then(read);
+pub fn parse(document: &[u8], dialect: &Dialect) -> Result<Objects> {
+    let parsed = str::from_utf8(document)
+        .ok()
+        .and_then(|text| read(text, dialect));
     parsed.ok_or_else(|| Error::Unavailable("the server's answer is not a bucket's listing".into()))
 }
 
-fn read(document: &str) -> Option<Objects> {
+fn read(document: &str, dialect: &Dialect) -> Option<Objects> {
+    // Azure sends a byte order mark, which the reader's positions would leave out.
+    let document = document.trim_start_matches('\u{feff}');
     let mut reader = Reader::from_str(document);
     let (mut page, mut fields) = (Objects::default(), Fields::default());
     let (mut truncated, mut encoded) = (None, false);
@@ -71,7 +84,8 @@ fn read(document: &str) -> Option<Objects> {
         let end = reader.buffer_position() as usize;
         let element = match reader.read_event().ok()? {
             Event::End(element) => element,
-            Event::Start(_) => {
+            Event::Start(element) => {
+                fields.key_is_encoded |= element.attributes_raw().contains("Encoded=\"true\"");
                 start = reader.buffer_position() as usize;
                 continue;
             }
@@ -81,20 +95,27 @@ fn read(document: &str) -> Option<Objects> {
         };
         let inner = document.get(start..end)?;
         match element.local_name().as_ref() {
-            "Key" | "Prefix" => fields.key = Some(inner),
-            "Size" => fields.size = inner,
-            "LastModified" => fields.modified = inner,
-            "ETag" => fields.etag = inner,
+            "Key" | "Prefix" | "Name" => fields.key = Some(inner),
+            "Size" | "Content-Length" => fields.size = inner,
+            "LastModified" | "Last-Modified" => fields.modified = inner,
+            "ETag" | "Etag" => fields.etag = inner,
+            "Generation" if dialect.generations => fields.generation = inner,
+            "ResourceType" => fields.is_directory = inner == "directory",
             "VersionId" => fields.version_id = Some(inner),
-            "Contents" | "Version" => page
+            "Contents" | "Version" | "Blob" => page
                 .objects
                 .push(std::mem::take(&mut fields).object(false)?),
-            "CommonPrefixes" => page.objects.push(std::mem::take(&mut fields).object(true)?),
+            "CommonPrefixes" | "BlobPrefix" => {
+                page.objects.push(std::mem::take(&mut fields).object(true)?)
+            }
             "NextContinuationToken" if !inner.is_empty() => page.token = Some(text(inner)?.into()),
+            "NextMarker" if dialect.token == "marker" && !inner.is_empty() => {
+                page.token = Some(text(inner)?.into())
+            }
             "IsTruncated" => truncated = Some(inner.trim() == "true"),
             "EncodingType" => encoded = inner == "url",
             "ListBucketResult" if truncated == Some(true) && page.token.is_none() => return None,
-            "ListBucketResult" | "ListVersionsResult" => break,
+            "ListBucketResult" | "ListVersionsResult" | "EnumerationResults" => break,
             _ => {}
         }
     }
@@ -127,6 +148,10 @@ pub fn first<'a>(document: &'a str, element: &str) -> Option<&'a str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn parse(document: &[u8]) -> Result<Objects> {
+        super::parse(document, &crate::source::store::dialect::S3)
+    }
 
     fn listing(key: &str, rest: &str) -> String {
         format!(
