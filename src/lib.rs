@@ -7,6 +7,7 @@
 pub mod cli;
 pub mod config;
 pub mod control;
+pub mod daemon;
 pub mod pool;
 pub mod source;
 #[allow(unsafe_code)]

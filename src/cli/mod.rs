@@ -2,8 +2,10 @@
 //!
 //! Every failure ends here, as one line on standard error and a non-zero exit.
 
+mod mount;
 mod run;
 mod testbed;
+mod umount;
 
 use crate::text::one_line;
 use clap::{Parser, error::ErrorKind};
@@ -25,6 +27,14 @@ struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    /// Mount a dataset, read-only, and return once it can be read
+    Mount(mount::Args),
+    /// Unmount, and return once the cache is saved and free for the next mount
+    Umount(umount::Args),
+    #[command(hide = true)]
+    Supervise(mount::SuperviseArgs),
+    #[command(hide = true)]
+    Serve(crate::config::Flags),
     Run(run::Args),
     #[command(hide = true)]
     Testbed(testbed::Args),
@@ -33,6 +43,10 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Mount(args) => mount::run(args),
+            Self::Umount(args) => umount::run(args),
+            Self::Supervise(args) => mount::supervise(args),
+            Self::Serve(flags) => mount::serve(&flags),
             Self::Run(args) => run::run(args),
             Self::Testbed(args) => testbed::run(args),
         }

@@ -9,6 +9,7 @@ pub mod units;
 
 pub use flags::Flags;
 
+use crate::source::Access;
 use std::{path::PathBuf, time::Duration};
 
 pub const MIN_RAM_BYTES: u64 = 8 << 20;
@@ -18,7 +19,6 @@ const CACHE: &str = "Cache";
 const ACCESS: &str = "Who may read";
 
 #[derive(Clone, Debug, clap::Parser)]
-
 pub struct Settings {
     /// A directory, s3://bucket/prefix, gs://bucket/prefix or az://container/prefix
     pub source: Option<String>,
@@ -104,6 +104,20 @@ pub struct SourceFlags {
     /// How long a read waits for a failing source before it fails too
     #[arg(long, value_name = "DURATION", value_parser = timeout, default_value = "10m", help_heading = SOURCE)]
     pub source_timeout: Duration,
+}
+
+impl SourceFlags {
+    /// For a process that reads on its own behalf.
+    pub fn access(&self) -> Access {
+        Access {
+            endpoint_url: self.endpoint_url.clone(),
+            region: self.region.clone(),
+            profile: self.profile.clone(),
+            no_sign_request: self.no_sign_request,
+            timeout: self.source_timeout,
+            allow_other: false,
+        }
+    }
 }
 
 /// A duration, or `None` for ever.

@@ -1,3 +1,5 @@
 //! System calls and memory that safe Rust cannot express. All unsafe code is here.
 
+pub mod journal;
+pub mod process;
 pub mod watch;

@@ -1,5 +1,10 @@
 //! Tests through real mounts, made by the real binary. They need FUSE and fail without it.
 
+mod config;
+mod crash;
 pub mod harness;
 mod sources;
+mod lifecycle;
+pub mod mapping;
+pub mod processes;
 mod testbed;

@@ -1,0 +1,75 @@
+//! `aicache mount`, and the two hidden commands that are the processes behind it.
+
+use crate::{
+    config::Flags,
+    daemon::{job::Task, launch, serve, setup::Setup},
+};
+use anyhow::Result;
+use std::{
+    ffi::OsString,
+    io::ErrorKind,
+    os::unix::process::ExitStatusExt,
+    path::PathBuf,
+    process::{Command, ExitCode},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A TOML file whose keys are these flags; a flag wins over the file
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    #[command(flatten)]
+    flags: Flags,
+
+    /// Keep the mount only while this runs, and exit as it does
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let setup = Setup::new(args.flags.over_file(args.config.as_deref())?)?;
+    if let [program, arguments @ ..] = &args.command[..] {
+        return run_job(&setup, Command::new(program).args(arguments));
+    } else if setup.settings.foreground {
+        launch::foreground(setup)?;
+    } else {
+        super::print(crate::text::one_line(launch::background(&setup, false)?))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The exit status is the one that a shell would give.
+fn run_job(setup: &Setup, command: &mut Command) -> Result<ExitCode> {
+    let code = match Task::join(setup)?.run(command) {
+        Ok(status) => status.code().unwrap_or(128 + status.signal().unwrap_or(0)),
+        Err(error) => {
+            let program = command.get_program().display();
+            super::complain(format_args!("cannot run {program}: {error}"));
+            if error.kind() == ErrorKind::NotFound {
+                127
+            } else {
+                126
+            }
+        }
+    };
+    Ok(ExitCode::from(code as u8))
+}
+
+#[derive(clap::Args)]
+pub struct SuperviseArgs {
+    #[arg(long)]
+    job: bool,
+
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub fn supervise(args: SuperviseArgs) -> Result<ExitCode> {
+    launch::supervise(Setup::new(args.flags), args.job)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn serve(flags: &Flags) -> Result<ExitCode> {
+    match serve::run(&flags.settings()?)? {}
+}

@@ -1,0 +1,92 @@
+//! A mount for the life of a command, shared by every command that asks for the same one.
+//!
+//! Each task holds a mark, and the supervisor unmounts when it sees none. So the mount also goes
+//! when its last task is killed.
+
+use super::{
+    launch,
+    marks::{Mark, Marks},
+    mount_point,
+    setup::Setup,
+};
+use crate::sys::process;
+use anyhow::{Context, Result, ensure};
+use nix::{
+    sys::{
+        signal::{Signal, kill},
+        signalfd::{SfdFlags, SignalFd},
+    },
+    unistd::Pid,
+};
+use std::{
+    process::{Command, ExitStatus},
+    time::Duration,
+};
+
+/// As long as the task whose turn it is may take to mount.
+const JOIN_PATIENCE: Duration = Duration::from_secs(900);
+
+/// This process's need of a mount.
+pub struct Task {
+    marks: Marks,
+    device: String,
+}
+
+impl Task {
+    /// Uses the mount that is there, or makes it.
+    pub fn join(setup: &Setup) -> Result<Self> {
+        let marks = Marks::of(&setup.point).with_context(|| setup.failure())?;
+        let turn = marks.take_turn(Mark::Joining, JOIN_PATIENCE)?;
+        ensure!(
+            turn,
+            "{}: another task is stuck mounting it",
+            setup.failure()
+        );
+        marks.set(Mark::Task)?;
+        let occupant = || mount_point::occupant(&setup.point).with_context(|| setup.failure());
+        if occupant()?.is_none() {
+            launch::background(setup, true)?;
+        }
+        let entry = occupant()?.context("the mount went as soon as it was made")?;
+        ensure!(
+            marks.seen(Mark::Serves(&entry.device, &setup.dataset())),
+            "{}: it is busy: another dataset, from {}, is mounted there",
+            setup.failure(),
+            entry.source
+        );
+        marks.clear(Mark::Joining);
+        let device = entry.device;
+        Ok(Self { marks, device })
+    }
+
+    /// Runs `command` to its end, and passes on the signals that come meanwhile.
+    pub fn run(&self, command: &mut Command) -> std::io::Result<ExitStatus> {
+        let signals = super::handled_signals() | Signal::SIGCHLD;
+        signals.thread_block()?;
+        let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?;
+        let mut child = process::unblock_signals(command).spawn()?;
+        loop {
+            if let Some(status) = child.try_wait()? {
+                return Ok(status);
+            }
+            // What the terminal sends, it sends to the command too.
+            let sent = signals
+                .read_signal()?
+                .filter(|signal| signal.ssi_code != libc::SI_KERNEL);
+            let signal = sent.and_then(|signal| Signal::try_from(signal.ssi_signo as i32).ok());
+            if let Some(signal) = signal.filter(|&signal| signal != Signal::SIGCHLD) {
+                let _ = kill(Pid::from_raw(child.id() as i32), signal);
+            }
+        }
+    }
+}
+
+impl Drop for Task {
+    /// The last task waits for the cache to be saved, since the job's processes end with it.
+    fn drop(&mut self) {
+        self.marks.clear(Mark::Task);
+        while self.marks.seen(Mark::Job(&self.device)) && !self.marks.seen(Mark::Task) {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Starting a supervisor, here or in the background. Both ends of the latter are in this file.
+
+use super::{
+    link::{Link, Report},
+    log,
+    setup::Setup,
+    supervisor::{self, Mode},
+};
+use crate::sys::process;
+use anyhow::{Context, Result, bail};
+use std::process::{Command, Stdio};
+
+/// Returns once the mount has gone again.
+pub fn foreground(setup: Setup) -> Result<()> {
+    log::start();
+    supervisor::run(setup, Mode::Foreground, |_| Ok(()))
+}
+
+/// Returns once reads work, with a line for the user.
+pub fn background(setup: &Setup, for_job: bool) -> Result<String> {
+    let (link, input) = Link::new()?;
+    process::keep_descriptors_from_children()?;
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg("supervise").args(for_job.then_some("--job"));
+    command
+        .args(setup.flags.arguments())
+        .env_remove("NOTIFY_SOCKET");
+    command
+        .stdin(input)
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    let mut child = command.spawn().context("cannot start the supervisor")?;
+    drop(command);
+    let why = match link.receive() {
+        Some((Report::Mounted(summary), _)) => return Ok(summary),
+        Some((Report::Failed(why), _)) => why,
+        _ => format!("{}: the supervisor ended as it started", setup.failure()),
+    };
+    let _ = child.wait();
+    bail!(why)
+}
+
+/// The process that [`background`] starts. If nobody is left to tell of the mount, it undoes it.
+pub fn supervise(setup: Result<Setup>, for_job: bool) -> Result<()> {
+    let link = Link::to_parent()?;
+    nix::unistd::setsid()?;
+    log::start();
+    let mode = if for_job { Mode::Job } else { Mode::Background };
+    let ready = |summary: &str| Ok(link.send(&Report::Mounted(summary.into()), &[])?);
+    let result = setup.and_then(|setup| supervisor::run(setup, mode, ready));
+    if let Err(error) = &result {
+        let _ = link.send(&Report::Failed(format!("{error:#}")), &[]);
+    }
+    result
+}

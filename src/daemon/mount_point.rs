@@ -1,0 +1,124 @@
+//! Making a directory ready to be mounted on, and giving it back.
+//!
+//! Nothing here waits on the mount itself or on its source.
+
+use super::{
+    kernel::{self, Busy},
+    marks::{Mark, Marks},
+    mount_table::{Entry, FSTYPE, Table},
+    within,
+};
+use anyhow::{Context, Result, bail, ensure};
+use nix::{errno::Errno, sys::statfs::statfs};
+use std::{
+    io::ErrorKind,
+    path::{Component, Path, PathBuf},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+const POLL: Duration = Duration::from_millis(5);
+const MAX_SYMLINKS: usize = 40;
+/// A liveness probe, or a reader that is just exiting, makes a mount busy for a moment.
+const BUSY_PATIENCE: Duration = Duration::from_secs(1);
+const DISCONNECT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// An absolute path with no symlink in it. Unlike `canonicalize`, it needs nothing to exist and
+/// asks for no attributes, which a dead mount could not give.
+pub fn resolve(path: &Path) -> Result<PathBuf> {
+    let mut path = std::path::absolute(path)?;
+    'again: for _ in 0..MAX_SYMLINKS {
+        let mut resolved = PathBuf::new();
+        let mut components = path.components();
+        while let Some(component) = components.next() {
+            if component == Component::ParentDir {
+                resolved.pop();
+            } else if let Ok(target) = resolved.join(component).read_link() {
+                path = resolved.join(target).join(components.as_path());
+                continue 'again;
+            } else {
+                resolved.push(component);
+            }
+        }
+        return Ok(resolved);
+    }
+    bail!("{} has too many levels of symlinks", path.display())
+}
+
+/// The live FUSE mount on `point`, once any dead ones have been cleared away.
+pub(super) fn occupant(point: &Path) -> Result<Option<Entry>> {
+    loop {
+        let table = Table::read()?;
+        let Some(entry) = table.at(point).filter(|entry| entry.is_fuse()) else {
+            return Ok(None);
+        };
+        if !is_dead(entry)? {
+            return Ok(Some(entry.clone()));
+        }
+        kernel::detach(point, true).context("cannot clear the dead mount that is there")?;
+    }
+}
+
+fn is_dead(entry: &Entry) -> Result<bool> {
+    if Marks::of(&entry.point)?.seen(Mark::Connected(&entry.device)) {
+        return Ok(false);
+    }
+    let point = entry.point.clone();
+    let answer = within(Duration::from_secs(2), move || statfs(&point).err());
+    Ok(matches!(
+        answer.flatten(),
+        Some(Errno::ENOTCONN | Errno::ECONNABORTED)
+    ))
+}
+
+/// Checks that `point` is free to be mounted on. The caller has the turn at mounting.
+pub(super) fn vacate(point: &Path, marks: &Marks) -> Result<()> {
+    if let Some(entry) = occupant(point)? {
+        bail!("it is busy: {} is already mounted there", entry.source);
+    }
+    while marks.seen(Mark::Saving) {
+        sleep(POLL);
+    }
+    match point.read_dir().map(|mut entries| entries.next()) {
+        Ok(None) => Ok(()),
+        Ok(Some(_)) => bail!("it is not empty, and a mount would hide its files"),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let in_a_directory = point.parent().is_some_and(Path::is_dir);
+            ensure!(in_a_directory, "neither it nor its parent exists");
+            Ok(())
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Unmounts, and returns once the cache is saved and free. A `lazy` unmount leaves whoever is
+/// inside to finish, and does not wait for them.
+pub fn unmount(path: &Path, lazy: bool) -> Result<()> {
+    let point = resolve(path)?;
+    let table = Table::read()?;
+    let entry = table.at(&point).filter(|entry| entry.fstype == FSTYPE);
+    let entry = entry.context("it is not the mount point of an aicache mount")?;
+    let marks = Marks::of(&point)?;
+    let lazy = lazy || is_dead(entry)?;
+    let start = Instant::now();
+    while let Err(error) = kernel::detach(&point, lazy) {
+        if !error.is::<Busy>() || start.elapsed() > BUSY_PATIENCE {
+            return Err(error);
+        }
+        sleep(10 * POLL);
+    }
+    // The kernel gives a device number out again at once, so the marks may be a newer mount's.
+    let replaced = || Ok::<_, anyhow::Error>(Table::read()?.at(&point) == Some(entry));
+    while marks.seen(Mark::Holding(&entry.device)) && !replaced()? {
+        if start.elapsed() > DISCONNECT_PATIENCE && marks.seen(Mark::Connected(&entry.device)) {
+            ensure!(
+                lazy,
+                "it is gone from there, but still busy in a bind mount or a container; its cache \
+                 is saved and freed when the last of those goes"
+            );
+            break;
+        }
+        sleep(POLL);
+    }
+    Ok(())
+}

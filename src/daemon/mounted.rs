@@ -1,0 +1,94 @@
+//! A mount for as long as its supervisor has it. Dropping it unmounts.
+
+use super::{
+    kernel,
+    marks::{Mark, Marks},
+    mount_table::{Entry, Table},
+    setup::Setup,
+};
+use crate::fuse::session::Connection;
+use anyhow::{Context, Result};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use std::{fs::File, rc::Rc, time::Duration};
+
+pub struct Mounted {
+    pub connection: Connection,
+    entry: Entry,
+    marks: Rc<Marks>,
+    for_job: bool,
+    detached: bool,
+}
+
+pub fn shared_memory(name: &str) -> Result<File> {
+    let memory = memfd_create(name, MFdFlags::MFD_CLOEXEC).context("cannot make shared memory")?;
+    Ok(memory.into())
+}
+
+impl Mounted {
+    pub fn new(setup: &Setup, marks: Rc<Marks>, for_job: bool) -> Result<Self> {
+        let journal = shared_memory("aicache-journal")?;
+        if !setup.point.exists() {
+            std::fs::create_dir(&setup.point).context("it does not exist and cannot be made")?;
+        }
+        let source = setup.source.to_string();
+        let device = kernel::attach(&source, &setup.point, setup.settings.allow_other)?;
+        let entry = Table::read()?.at(&setup.point).cloned();
+        let mounted = Self {
+            connection: Connection::accept(device, journal)?,
+            entry: entry.context("it was unmounted at once")?,
+            marks,
+            for_job,
+            detached: false,
+        };
+        let device = &mounted.entry.device;
+        mounted.marks.set(Mark::Connected(device))?;
+        mounted.marks.set(Mark::Holding(device))?;
+        mounted.marks.set(Mark::Serves(device, &setup.dataset()))?;
+        if for_job {
+            mounted.marks.set(Mark::Job(device))?;
+        }
+        Ok(mounted)
+    }
+
+    /// Whether a job's task relies on the mount, which a signal to the whole job must then spare.
+    pub fn has_tasks(&self) -> bool {
+        self.for_job && self.marks.seen(Mark::Task)
+    }
+
+    /// Whether the mount has gone, or has just been taken down after a job's last task.
+    pub fn is_over(&mut self) -> bool {
+        if !self.detached && self.connection.has_ended() {
+            self.detach();
+        }
+        let turn = || self.marks.take_turn(Mark::Joining, Duration::ZERO);
+        if !self.detached && self.for_job && !self.has_tasks() && turn().unwrap_or(false) {
+            if !self.has_tasks() {
+                self.detach();
+            }
+            self.marks.clear(Mark::Joining);
+        }
+        self.detached
+    }
+
+    /// Takes the mount from its mount point, busy or not.
+    pub fn detach(&mut self) {
+        if std::mem::replace(&mut self.detached, true) {
+            return;
+        }
+        let _ = self.marks.set(Mark::Saving);
+        self.marks.clear(Mark::Connected(&self.entry.device));
+        let point = &self.entry.point;
+        // Once the connection has ended, its device number may be a newer mount's.
+        let is_ours = !self.connection.has_ended()
+            && Table::read().is_ok_and(|table| table.at(point) == Some(&self.entry));
+        if is_ours && let Err(error) = kernel::detach(point, true) {
+            tracing::warn!("cannot unmount {}: {error:#}", point.display());
+        }
+    }
+}
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        self.detach();
+    }
+}

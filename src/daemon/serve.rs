@@ -1,0 +1,179 @@
+//! The serving process: it wires the source, the cache and the kernel together, on its
+//! supervisor's orders.
+//!
+//! It never unwinds and never drops a request. Whatever goes wrong, it exits on the spot, and the
+//! next process answers what it had taken.
+
+use super::link::{Link, Order, Report};
+use crate::{
+    config::Settings,
+    fuse::{self, Adapter, session::Connection},
+    source::{Access, Location, Source},
+    sys::process,
+    vfs::{Memory, Options, Ownership, Vfs},
+};
+use anyhow::{Context, Result, bail};
+use nix::{
+    sys::{
+        resource::{Resource, getrlimit, setrlimit},
+        signal::{SigSet, Signal},
+    },
+    unistd::{getegid, geteuid},
+};
+use std::{
+    convert::Infallible,
+    fs::File,
+    os::fd::OwnedFd,
+    sync::{Arc, mpsc},
+    thread,
+};
+use tokio::runtime::Runtime;
+
+/// Enough to fill a fast link; the other cores are the trainer's.
+const MAX_RUNTIME_THREADS: usize = 16;
+const PANICKED: i32 = 101;
+
+pub fn run(settings: &Settings) -> Result<Infallible> {
+    let link = Arc::new(Link::to_parent()?);
+    super::log::start();
+    let Err(error) = serve(settings, &link);
+    if link
+        .send(&Report::Failed(format!("{error:#}")), &[])
+        .is_err()
+    {
+        tracing::error!("{error:#}");
+    }
+    process::exit_now(1)
+}
+
+fn serve(settings: &Settings, link: &Arc<Link>) -> Result<Infallible> {
+    let supervisor_pid = std::os::unix::process::parent_id();
+    let runtime = prepare_process()?;
+    let version = env!("CARGO_PKG_VERSION").into();
+    link.send(&Report::Started { version }, &[])?;
+
+    let Some((Order::Reach { check }, _)) = link.receive() else {
+        bail!("expected to be told to reach the source");
+    };
+    let location: Location = settings.source.as_deref().unwrap_or("").parse()?;
+    let access = Access {
+        allow_other: settings.allow_other,
+        ..settings.reach.access()
+    };
+    let source = runtime.block_on(Source::open(&location, &access))?;
+    if check {
+        runtime.block_on(source.check())?;
+    }
+    link.send(&Report::Done, &[])?;
+
+    let Some((Order::Open, descriptors)) = link.receive() else {
+        bail!("expected to be told to open the cache");
+    };
+    let [catalog, plans, _cache_lock, _marks] = files(descriptors)?;
+    let memory = Memory { catalog, plans };
+    let vfs = runtime.block_on(Vfs::open(source, options(settings, &location)?, memory))?;
+    link.send(&Report::Done, &[])?;
+
+    let Some((Order::Serve { init, first }, descriptors)) = link.receive() else {
+        bail!("expected to be told to serve");
+    };
+    let [device, journal] = files(descriptors)?;
+    let adapter = Adapter::new(vfs.clone(), runtime.handle().clone(), supervisor_pid);
+    let session = Connection {
+        device,
+        journal,
+        init,
+    }
+    .resume(adapter, first)?;
+    fuse::connect(&vfs, session.notifier());
+    link.send(&Report::Done, &[])?;
+
+    wait_for_the_end(session, link, &vfs, runtime)?;
+    let _ = link.send(&Report::Closing, &[]);
+    runtime.block_on(vfs.close());
+    process::exit_now(0)
+}
+
+/// Serves until the mount has gone, the supervisor says to close, or SIGTERM comes.
+fn wait_for_the_end(
+    session: fuser::Session<Adapter>,
+    link: &Arc<Link>,
+    vfs: &Arc<Vfs>,
+    runtime: &'static Runtime,
+) -> Result<()> {
+    let (unmounted, end) = mpsc::channel();
+    let (terminated, told) = (unmounted.clone(), unmounted.clone());
+    let named = |name: &str| thread::Builder::new().name(name.into());
+    named("session")
+        .spawn(move || unmounted.send(session.run().context("the kernel connection failed")))?;
+    named("signals").spawn(move || {
+        let _ = SigSet::from(Signal::SIGTERM).wait();
+        terminated.send(Ok(()))
+    })?;
+    let (link, vfs) = (link.clone(), vfs.clone());
+    named("orders").spawn(move || {
+        while let Some((order, _)) = link.receive() {
+            if let Order::Close = order {
+                return drop(told.send(Ok(())));
+            }
+            let (link, vfs) = (link.clone(), vfs.clone());
+            runtime.spawn(async move {
+                vfs.stats();
+                link.send(&Report::Alive, &[])
+            });
+        }
+        tracing::error!(
+            "the supervisor has gone; the mount goes on, but would not survive a crash"
+        );
+    })?;
+    end.recv()?
+}
+
+/// The runtime is never dropped, because that would cancel requests and fail their readers.
+fn prepare_process() -> Result<&'static Runtime> {
+    process::bound_allocator();
+    nix::sys::prctl::set_name(c"aicache")?;
+    super::handled_signals().thread_block()?;
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!("the serving process {panic}");
+        // Not an abort: dumping the core of a full cache would keep every reader waiting.
+        process::exit_now(PANICKED)
+    }));
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    if let Err(errno) = setrlimit(Resource::RLIMIT_NOFILE, most, most) {
+        tracing::warn!("cannot raise the limit on open files: {errno}");
+    }
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(cores.clamp(2, MAX_RUNTIME_THREADS))
+        .enable_all()
+        .build()?;
+    Ok(Box::leak(Box::new(runtime)))
+}
+
+fn options(settings: &Settings, location: &Location) -> Result<Options> {
+    let ownership = Ownership {
+        uid: settings.uid.unwrap_or(geteuid().as_raw()),
+        gid: settings.gid.unwrap_or(getegid().as_raw()),
+        file_mode: settings.file_mode.unwrap_or(0o644),
+        dir_mode: settings.dir_mode.unwrap_or(0o755),
+    };
+    let undecided = "the supervisor decides the cache's place and sizes";
+    Ok(Options {
+        ram_bytes: settings.ram_size.context(undecided)?,
+        cache_dir: settings.cache_dir.clone().context(undecided)?,
+        disk_bytes: settings.cache_size.context(undecided)?,
+        metadata_ttl: settings.metadata_ttl.0,
+        source_bandwidth: settings.source_bandwidth,
+        snapshot: settings.snapshot.clone(),
+        ownership: matches!(location, Location::Store(_)).then_some(ownership),
+        allow_other: settings.allow_other,
+    })
+}
+
+fn files<const N: usize>(descriptors: Vec<OwnedFd>) -> Result<[File; N]> {
+    let descriptors: Option<[OwnedFd; N]> = descriptors.try_into().ok();
+    Ok(descriptors
+        .context("the supervisor sent too few descriptors")?
+        .map(File::from))
+}

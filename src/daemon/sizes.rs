@@ -1,0 +1,220 @@
+//! Default sizes of the tiers, from what the host has and what other mounts have claimed.
+//!
+//! A serving process's claim is its own command line, so every user's mounts count, and no
+//! record outlives its mount.
+
+use super::mount_table::Table;
+use crate::config::{MIN_RAM_BYTES, Settings, units};
+use anyhow::Result;
+use nix::sys::{statvfs::statvfs, sysinfo::sysinfo};
+use std::{
+    ffi::OsStr,
+    fs,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+const MIB: u64 = 1 << 20;
+/// Less disk than this is not worth a tier.
+const MIN_DISK_BYTES: u64 = 16 * MIB;
+
+pub struct Sizes {
+    pub ram_bytes: u64,
+    pub disk_bytes: u64,
+}
+
+struct Claim {
+    sizes: Sizes,
+    cache_dir: PathBuf,
+    in_our_cgroup: bool,
+}
+
+/// The sizes that were given, and defaults for the rest.
+pub fn choose(settings: &Settings, cache_dir: &Path) -> Result<Sizes> {
+    if let (Some(ram_bytes), Some(disk_bytes)) = (settings.ram_size, settings.cache_size) {
+        return Ok(Sizes {
+            ram_bytes,
+            disk_bytes,
+        });
+    }
+    let table = Table::read()?;
+    let claims = claims();
+    let claimed = |only_ours: bool| {
+        let counted = claims
+            .iter()
+            .filter(|claim| claim.in_our_cgroup || !only_ours);
+        counted.fold(0u64, |sum, claim| sum.saturating_add(claim.sizes.ram_bytes))
+    };
+    let cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let of_host = ram_share(sysinfo()?.ram_total(), claimed(false));
+    let of_cgroup = cgroup_limit(&cgroups, &table).map(|limit| ram_share(limit, claimed(true)));
+    let ram_bytes = of_host.min(of_cgroup.unwrap_or(u64::MAX));
+
+    // A disk that was named is meant for this. The default one also holds the system.
+    let percent = if settings.cache_dir.is_some() { 80 } else { 50 };
+    let mut disk_bytes = unclaimed_disk(cache_dir, &claims)? / MIB * percent / 100 * MIB;
+    if table
+        .holding(cache_dir)
+        .is_some_and(|mount| mount.is_memory())
+    {
+        disk_bytes = disk_bytes.min(ram_bytes);
+    }
+    if disk_bytes < MIN_DISK_BYTES {
+        disk_bytes = 0;
+    }
+    Ok(Sizes {
+        ram_bytes: settings.ram_size.unwrap_or(ram_bytes),
+        disk_bytes: settings.cache_size.unwrap_or(disk_bytes),
+    })
+}
+
+/// Mounts share a quarter of memory, and each takes half of what is left of that. Where explicit
+/// sizes have used the quarter up, a mount takes a little of the rest.
+fn ram_share(total: u64, claimed: u64) -> u64 {
+    let share = ((total / 4).saturating_sub(claimed) / 2).max(total.saturating_sub(claimed) / 64);
+    (share / MIB * MIB).max(MIN_RAM_BYTES)
+}
+
+/// What is free or already this cache's, less what other caches on the disk will still grow by.
+fn unclaimed_disk(cache_dir: &Path, claims: &[Claim]) -> Result<u64> {
+    let existing = |path: &Path| {
+        path.ancestors()
+            .find(|above| above.exists())
+            .map(Path::to_owned)
+    };
+    let device = |path: &Path| Some(existing(path)?.metadata().ok()?.dev());
+    let disk = statvfs(&existing(cache_dir).unwrap_or_default())?;
+    let room = disk.blocks_available() * disk.fragment_size() + held_bytes(cache_dir);
+    let neighbours = claims
+        .iter()
+        .filter(|claim| device(&claim.cache_dir) == device(cache_dir));
+    let growth = |claim: &Claim| {
+        claim
+            .sizes
+            .disk_bytes
+            .saturating_sub(held_bytes(&claim.cache_dir))
+    };
+    Ok(neighbours.map(growth).fold(room, u64::saturating_sub))
+}
+
+fn held_bytes(cache_dir: &Path) -> u64 {
+    let files = cache_dir.read_dir().into_iter().flatten().flatten();
+    files
+        .filter_map(|file| Some(file.metadata().ok()?.blocks() * 512))
+        .sum()
+}
+
+fn claims() -> Vec<Claim> {
+    let our_cgroup = fs::read("/proc/self/cgroup").ok();
+    let claim_of = |process: PathBuf| {
+        // The name comes first: reading the command line of a stuck process can hang.
+        (fs::read(process.join("comm")).ok()? == b"aicache\n").then_some(())?;
+        let line = fs::read(process.join("cmdline")).ok()?;
+        let words = || line.split(|&byte| byte == 0);
+        (words().nth(1)? == b"serve").then_some(())?;
+        let value = |flag: &str| words().find_map(|word| word.strip_prefix(flag.as_bytes()));
+        let size = |flag| units::size(str::from_utf8(value(flag)?).ok()?).ok();
+        Some(Claim {
+            sizes: Sizes {
+                ram_bytes: size("--ram-size=")?,
+                disk_bytes: size("--cache-size=")?,
+            },
+            cache_dir: OsStr::from_bytes(value("--cache-dir=")?).into(),
+            in_our_cgroup: fs::read(process.join("cgroup")).ok() == our_cgroup,
+        })
+    };
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    processes
+        .filter_map(|process| claim_of(process.path()))
+        .collect()
+}
+
+/// The lowest memory limit on the cgroups in `membership`, or on any above them.
+fn cgroup_limit(membership: &str, table: &Table) -> Option<u64> {
+    let has_memory = |list: &str| list.split(',').any(|name| name == "memory");
+    let mut limits = Vec::new();
+    for line in membership.lines() {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        for mount in &table.0 {
+            let files: &[&str] = match &*mount.fstype {
+                "cgroup2" if controllers.is_empty() => &["memory.max", "memory.high"],
+                "cgroup" if has_memory(controllers) && has_memory(&mount.options) => {
+                    &["memory.limit_in_bytes"]
+                }
+                _ => continue,
+            };
+            // A container may be shown only its own group, under another name.
+            let group = Path::new(group)
+                .strip_prefix(&mount.root)
+                .unwrap_or(Path::new(""));
+            for above in group.ancestors() {
+                let read = |file| fs::read_to_string(mount.point.join(above).join(file)).ok();
+                limits.extend(
+                    files
+                        .iter()
+                        .filter_map(|file| read(file)?.trim().parse::<u64>().ok()),
+                );
+            }
+        }
+    }
+    limits.into_iter().min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::daemon::mount_table::Entry;
+
+    #[test]
+    fn mounts_with_no_flags_leave_most_of_the_memory_to_the_trainer() {
+        let total = 512 << 30;
+        assert_eq!(ram_share(total, 0), total / 8);
+        let claimed = |mounts| (0..mounts).fold(0, |sum, _| sum + ram_share(total, sum));
+        assert!(claimed(4) <= total / 4);
+        assert!(claimed(20) <= total / 2);
+    }
+
+    #[test]
+    fn the_lowest_limit_above_a_cgroup_counts_in_both_versions() {
+        for (fstype, controllers, file, unlimited) in [
+            ("cgroup2", "", "memory.max", "max"),
+            (
+                "cgroup",
+                "memory",
+                "memory.limit_in_bytes",
+                "9223372036854771712",
+            ),
+        ] {
+            let point = tempfile::tempdir().unwrap();
+            fs::create_dir_all(point.path().join("job/task")).unwrap();
+            fs::write(point.path().join("job").join(file), "4096\n").unwrap();
+            fs::write(point.path().join("job/task").join(file), unlimited).unwrap();
+            let table = Table(vec![Entry {
+                device: "0:30".into(),
+                root: "/slurm".into(),
+                point: point.path().into(),
+                fstype: fstype.into(),
+                source: fstype.into(),
+                options: format!("rw,{controllers}"),
+            }]);
+            let membership = format!("7:cpu:/other\n4:{controllers}:/slurm/job/task\n");
+            assert_eq!(cgroup_limit(&membership, &table), Some(4096));
+        }
+    }
+
+    #[test]
+    fn what_another_cache_will_grow_by_is_not_free() {
+        let disk = tempfile::tempdir().unwrap();
+        let greedy = Claim {
+            sizes: Sizes {
+                ram_bytes: 0,
+                disk_bytes: 1 << 60,
+            },
+            cache_dir: disk.path().join("theirs"),
+            in_our_cgroup: false,
+        };
+        let ours = disk.path().join("ours");
+        assert!(unclaimed_disk(&ours, &[]).unwrap() > 0);
+        assert_eq!(unclaimed_disk(&ours, &[greedy]).unwrap(), 0);
+    }
+}

@@ -1,0 +1,218 @@
+//! Unanswered FUSE requests, kept across a crash on kernels that cannot resend them (before 6.9).
+//!
+//! The kernel copies each request straight into a slot of memory that the supervisor holds, and
+//! the slot is cleared only after the answer is written. So at whatever moment the process dies,
+//! every request that it took is in the journal, and the next process reads those first.
+//!
+//! fuser has no hook around its device I/O, and a relay process would add two wake-ups to every
+//! request. So this module stands in for libc's `read` and `writev`, which fuser calls. Until
+//! [`Journal::record`] is called, and for every other descriptor, they are the plain system calls.
+
+use nix::sys::mman::{MapFlags, ProtFlags, mmap};
+use parking_lot::{Condvar, Mutex};
+use std::{
+    collections::HashMap,
+    ffi::{c_int, c_void},
+    fs::File,
+    io,
+    num::NonZeroUsize,
+    os::fd::RawFd,
+    sync::{
+        OnceLock,
+        atomic::{AtomicU32, Ordering::SeqCst},
+    },
+};
+
+/// Holds any request but a large write. Only pages that were used take memory.
+const SLOT_BYTES: usize = 20 << 10;
+/// The most requests that can be unanswered. Slot 0 holds the number of the last slot ever used.
+const SLOTS: u32 = 1 << 15;
+const BYTES: NonZeroUsize = NonZeroUsize::new(SLOT_BYTES * SLOTS as usize).unwrap();
+
+/// FORGET, INTERRUPT, NOTIFY_REPLY and BATCH_FORGET, which the kernel expects no answer to.
+const ONE_WAY: [u32; 4] = [2, 36, 41, 42];
+
+/// How both a request and its answer begin.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Head {
+    length: u32,
+    opcode: u32,
+    unique: u64,
+}
+
+static RECORDING: OnceLock<(RawFd, Journal)> = OnceLock::new();
+
+/// Only one process at a time may have the journal open.
+pub struct Journal {
+    address: usize,
+    slots: Mutex<Slots>,
+    freed: Condvar,
+}
+
+#[derive(Default)]
+struct Slots {
+    free: Vec<u32>,
+    /// Left by an earlier process, and not yet read again.
+    inherited: Vec<u32>,
+    by_unique: HashMap<u64, u32>,
+}
+
+impl Journal {
+    /// Maps `file` for the rest of the process's life.
+    pub fn open(file: &File) -> io::Result<Self> {
+        file.set_len(BYTES.get() as u64)?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the kernel picks the address, and the file is never made shorter.
+        let start = unsafe { mmap(None, BYTES, access, MapFlags::MAP_SHARED, file, 0) }?;
+        let journal = Self {
+            address: start.as_ptr().expose_provenance(),
+            slots: Mutex::default(),
+            freed: Condvar::new(),
+        };
+        let mut slots = journal.slots.lock();
+        for slot in (1..=journal.length(0).load(SeqCst).min(SLOTS - 1)).rev() {
+            let head = journal.head(slot);
+            if head.length == 0 || ONE_WAY.contains(&head.opcode) {
+                slots.free.push(slot);
+            } else {
+                slots.inherited.push(slot);
+            }
+        }
+        drop(slots);
+        Ok(journal)
+    }
+
+    /// Takes out the inherited requests that cannot be read again, or all of them, and returns
+    /// their ids, which the caller must answer.
+    pub fn abandon(&self, all: bool) -> Vec<u64> {
+        let slots = &mut *self.slots.lock();
+        let lost = |slot: &mut u32| all || self.head(*slot).length as usize > SLOT_BYTES;
+        let mut uniques = Vec::new();
+        for slot in slots.inherited.extract_if(.., lost) {
+            uniques.push(self.head(slot).unique);
+            self.length(slot).store(0, SeqCst);
+            slots.free.push(slot);
+        }
+        uniques
+    }
+
+    /// From now on, reads of `device` give the inherited requests first and record all others.
+    pub fn record(self, device: RawFd) {
+        RECORDING.get_or_init(|| (device, self));
+    }
+
+    fn start(&self, slot: u32) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address + slot as usize * SLOT_BYTES)
+    }
+
+    /// A slot's first word: the length of its request, or 0.
+    fn length(&self, slot: u32) -> &AtomicU32 {
+        // SAFETY: a slot starts on a page of a mapping that is never removed.
+        unsafe { AtomicU32::from_ptr(self.start(slot).cast()) }
+    }
+
+    fn head(&self, slot: u32) -> Head {
+        // SAFETY: as above, and a slot is written only by the one thread that has taken it.
+        unsafe { self.start(slot).cast::<Head>().read() }
+    }
+
+    /// A slot for this thread alone, and whether it already holds a request.
+    fn take(&self) -> (u32, bool) {
+        let mut slots = self.slots.lock();
+        loop {
+            if let Some(slot) = slots.inherited.pop() {
+                return (slot, true);
+            } else if let Some(slot) = slots.free.pop() {
+                return (slot, false);
+            } else if self.length(0).load(SeqCst) < SLOTS - 1 {
+                return (self.length(0).fetch_add(1, SeqCst) + 1, false);
+            }
+            self.freed.wait(&mut slots);
+        }
+    }
+
+    fn release(&self, slot: u32) {
+        self.length(slot).store(0, SeqCst);
+        self.slots.lock().free.push(slot);
+        self.freed.notify_one();
+    }
+
+    /// # Safety
+    /// `buffer` must be writable for `capacity` bytes, which is more than `SLOT_BYTES`.
+    unsafe fn next_request(&self, device: c_int, buffer: *mut u8, capacity: usize) -> isize {
+        let (slot, inherited) = self.take();
+        if !inherited {
+            // This also maps the page, which the kernel would not do for a process being killed.
+            self.length(slot).store(0, SeqCst);
+            let part = |start: *mut u8, iov_len| libc::iovec {
+                iov_base: start.cast(),
+                iov_len,
+            };
+            let rest = part(buffer.wrapping_add(SLOT_BYTES), capacity - SLOT_BYTES);
+            let parts = [part(self.start(slot), SLOT_BYTES), rest];
+            // SAFETY: the slot is this thread's, and the rest lies within the caller's buffer.
+            if unsafe { libc::readv(device, parts.as_ptr(), 2) } < 0 {
+                keeping_errno(|| self.release(slot));
+                return -1;
+            }
+        }
+        let head = self.head(slot);
+        let in_slot = SLOT_BYTES.min(head.length as usize);
+        // SAFETY: both are at least `SLOT_BYTES` long, and they are separate allocations.
+        unsafe { buffer.copy_from_nonoverlapping(self.start(slot), in_slot) };
+        if ONE_WAY.contains(&head.opcode) {
+            self.release(slot);
+        } else {
+            self.slots.lock().by_unique.insert(head.unique, slot);
+        }
+        head.length as isize
+    }
+
+    fn answered(&self, unique: u64) {
+        let slot = self.slots.lock().by_unique.remove(&unique);
+        if let Some(slot) = slot {
+            self.release(slot);
+        }
+    }
+}
+
+fn keeping_errno(work: impl FnOnce()) {
+    let errno = nix::errno::Errno::last_raw();
+    work();
+    nix::errno::Errno::set_raw(errno);
+}
+
+fn journal_of(fd: c_int) -> Option<&'static Journal> {
+    let (device, journal) = RECORDING.get()?;
+    (*device == fd).then_some(journal)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn read(fd: c_int, buffer: *mut c_void, capacity: usize) -> isize {
+    match journal_of(fd) {
+        // SAFETY: the caller of `read` vouches for the buffer.
+        Some(journal) if capacity > SLOT_BYTES => unsafe {
+            journal.next_request(fd, buffer.cast(), capacity)
+        },
+        // SAFETY: this is the call that was asked for.
+        _ => unsafe { libc::syscall(libc::SYS_read, fd, buffer, capacity) as isize },
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn writev(fd: c_int, parts: *const libc::iovec, count: c_int) -> isize {
+    // SAFETY: this is the call that was asked for.
+    let written = unsafe { libc::syscall(libc::SYS_writev, fd, parts, count) };
+    if let Some(journal) = journal_of(fd)
+        && count > 0
+        // SAFETY: the caller of `writev` vouches for `count` parts, and for the bytes of each.
+        && let first = unsafe { parts.read() }
+        && first.iov_len >= size_of::<Head>()
+    {
+        // SAFETY: as above.
+        let head = unsafe { first.iov_base.cast::<Head>().read_unaligned() };
+        keeping_errno(|| journal.answered(head.unique));
+    }
+    written as isize
+}

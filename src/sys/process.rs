@@ -1,0 +1,85 @@
+//! Descriptors, signal masks and the allocator of a whole process.
+
+use nix::{
+    errno::Errno,
+    sys::{
+        signal::SigSet,
+        socket::{ControlMessageOwned, MsgFlags, recvmsg},
+    },
+};
+use std::{
+    io::{self, IoSliceMut},
+    os::{
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
+        unix::process::CommandExt,
+    },
+    process::Command,
+};
+
+/// Receives one message and the descriptors that came with it. Length 0 is the end.
+pub fn receive(socket: BorrowedFd, buffer: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+    let mut space = nix::cmsg_space!([RawFd; 8]);
+    let flags = MsgFlags::MSG_CMSG_CLOEXEC;
+    loop {
+        let mut parts = [IoSliceMut::new(buffer)];
+        let message = match recvmsg::<()>(socket.as_raw_fd(), &mut parts, Some(&mut space), flags) {
+            Err(Errno::EINTR) => continue,
+            other => other?,
+        };
+        let mut descriptors = Vec::new();
+        for control in message.cmsgs()? {
+            if let ControlMessageOwned::ScmRights(raw) = control {
+                // SAFETY: the kernel has just opened these for us, and nothing else knows them.
+                descriptors.extend(raw.iter().map(|&fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+            }
+        }
+        return Ok((message.bytes, descriptors));
+    }
+}
+
+/// Has the child start with no signal blocked, whatever its parent blocks.
+pub fn unblock_signals(command: &mut Command) -> &mut Command {
+    // SAFETY: setting the signal mask is async-signal-safe and allocates nothing.
+    unsafe { command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) }
+}
+
+/// Keeps every descriptor above standard error from this process's children. A daemon that
+/// inherited its caller's pipe or lock would hold it for as long as the mount lasts.
+pub fn keep_descriptors_from_children() -> io::Result<()> {
+    for entry in std::fs::read_dir("/proc/self/fd")? {
+        if let Ok(fd @ 3..) = entry?.file_name().to_string_lossy().parse::<RawFd>() {
+            // SAFETY: the flag changes nothing until an exec, and a stale number fails with EBADF.
+            unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) };
+        }
+    }
+    Ok(())
+}
+
+/// Bounds what glibc keeps beyond what is in use. Left alone it makes eight arenas a core, and
+/// raises its thresholds to the size of the largest buffer ever freed, which fuser makes 16 MiB.
+pub fn bound_allocator() {
+    #[cfg(target_env = "gnu")]
+    for (parameter, value) in [
+        (libc::M_ARENA_MAX, 4),
+        (libc::M_MMAP_THRESHOLD, 2 << 20),
+        (libc::M_TRIM_THRESHOLD, 4 << 20),
+    ] {
+        // SAFETY: `mallopt` takes the allocator's own lock, and only sets a number.
+        unsafe { libc::mallopt(parameter, value) };
+    }
+}
+
+/// Ends the process without running a destructor or an exit handler under its other threads.
+pub fn exit_now(code: i32) -> ! {
+    // SAFETY: `_exit` touches no memory of the process.
+    unsafe { libc::_exit(code) }
+}
+
+/// Makes `descriptor`, whoever owns it, refer to the same open file as `with`.
+pub fn replace_descriptor(descriptor: BorrowedFd, with: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the swap is atomic, so the owner's number is open throughout and stays its own.
+    Errno::result(unsafe {
+        libc::dup3(with.as_raw_fd(), descriptor.as_raw_fd(), libc::O_CLOEXEC)
+    })?;
+    Ok(())
+}
