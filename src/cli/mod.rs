@@ -2,10 +2,17 @@
 //!
 //! Every failure ends here, as one line on standard error and a non-zero exit.
 
+mod evict;
 mod mount;
+mod place;
+mod plan;
+mod refresh;
 mod run;
+mod snapshot;
+mod stats;
 mod testbed;
 mod umount;
+mod warm;
 
 use crate::text::one_line;
 use clap::{Parser, error::ErrorKind};
@@ -35,7 +42,13 @@ enum Command {
     Supervise(mount::SuperviseArgs),
     #[command(hide = true)]
     Serve(crate::config::Flags),
+    Plan(plan::Args),
     Run(run::Args),
+    Warm(warm::Args),
+    Evict(evict::Args),
+    Refresh(refresh::Args),
+    Snapshot(snapshot::Args),
+    Stats(stats::Args),
     #[command(hide = true)]
     Testbed(testbed::Args),
 }
@@ -47,7 +60,13 @@ impl Command {
             Self::Umount(args) => umount::run(args),
             Self::Supervise(args) => mount::supervise(args),
             Self::Serve(flags) => mount::serve(&flags),
+            Self::Plan(args) => plan::run(args),
             Self::Run(args) => run::run(args),
+            Self::Warm(args) => warm::run(args),
+            Self::Evict(args) => evict::run(args),
+            Self::Refresh(args) => refresh::run(args),
+            Self::Snapshot(args) => snapshot::run(args),
+            Self::Stats(args) => stats::run(args),
             Self::Testbed(args) => testbed::run(args),
         }
     }

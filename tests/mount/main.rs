@@ -3,8 +3,8 @@
 mod config;
 mod crash;
 pub mod harness;
-mod sources;
 mod lifecycle;
 pub mod mapping;
 pub mod processes;
+mod sources;
 mod testbed;

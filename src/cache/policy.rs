@@ -1,0 +1,142 @@
+//! Which block gives way to which. Pure: next uses come in as plain data.
+//!
+//! A newcomer only displaces a block that is wanted strictly later than itself. Among blocks that
+//! are all wanted once an epoch that means none, so the resident share is stable, misses fall
+//! evenly through a shuffled order, and the disk is not rewritten.
+
+use crate::catalog::FileId;
+
+/// When a block will next be read, from last to soonest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum NextUse {
+    /// Its file has changed, and nobody has it open.
+    Never,
+    /// No predictor has heard of it.
+    Unknown,
+    /// It is in a subtree that is being read, but has sat out two epochs.
+    Overdue,
+    /// It has been read in this epoch of a pass that swaps.
+    NextEpoch,
+    /// It belongs to a plan or a pass.
+    ThisEpoch,
+    /// A warm-up is gathering it.
+    Kept,
+    /// It is in a window just ahead of a reader.
+    Soon,
+}
+
+/// What the predictors tell the policy.
+pub trait Oracle: Send {
+    fn next_use(&self, file: FileId, block: u32) -> NextUse;
+
+    /// The RAM to keep free of residents, for blocks that only pass through.
+    fn window_bytes(&self) -> u64;
+}
+
+/// Who wants a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Claim {
+    /// A reader is waiting for it.
+    Demand,
+    /// A plan or a stream will reach it.
+    Ahead,
+    /// A pass has not read it yet.
+    Guess,
+    /// The same, in a pass that reads nearly everything.
+    Swap,
+    /// It must end up on disk.
+    Warm,
+    /// It may go to disk if there is room.
+    Save,
+}
+
+impl Claim {
+    pub fn displaces(self, resident: NextUse) -> bool {
+        resident
+            <= match self {
+                Self::Save => NextUse::Never,
+                Self::Guess => NextUse::Unknown,
+                Self::Demand | Self::Ahead => NextUse::Overdue,
+                Self::Swap => NextUse::NextEpoch,
+                Self::Warm => NextUse::ThisEpoch,
+            }
+    }
+
+    pub fn needs_disk(self) -> bool {
+        matches!(self, Self::Warm | Self::Save)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate {
+    pub entry: u32,
+    pub next_use: NextUse,
+    pub pinned: bool,
+    /// How many blocks have come into the cache since this one was last read.
+    pub idle: u32,
+}
+
+/// Candidates compared for one eviction. More would come closer to the true last use.
+const SAMPLE: usize = 8;
+
+/// The one of the first few candidates that is wanted last, if `claim` may displace any.
+pub fn victim(claim: Claim, candidates: impl Iterator<Item = Candidate>) -> Option<u32> {
+    // A guess is worth nothing more than the block it replaces, so any that has been read will do.
+    let sample = if claim == Claim::Swap { 1 } else { SAMPLE };
+    candidates
+        .filter(|c| claim.displaces(c.next_use) && (!c.pinned || c.next_use == NextUse::Never))
+        .take(sample)
+        .min_by_key(|c| (c.next_use, std::cmp::Reverse(c.idle)))
+        .map(|c| c.entry)
+}
+
+/// The most RAM that blocks passing through may take. It is small beside the cache, since it is
+/// lost to residents, and large enough to keep a link busy.
+pub fn window_bytes(ram_bytes: u64, disk_bytes: u64) -> u64 {
+    let share = (ram_bytes + disk_bytes) / 32;
+    share.clamp(16 << 20, 4 << 30).min(ram_bytes / 2)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{NextUse::*, *};
+
+    fn choose(claim: Claim, residents: &[(NextUse, u32, bool)]) -> Option<u32> {
+        let candidates = (0..)
+            .zip(residents)
+            .map(|(entry, &(next_use, idle, pinned))| Candidate {
+                entry,
+                next_use,
+                pinned,
+                idle,
+            });
+        victim(claim, candidates)
+    }
+
+    #[test]
+    fn the_block_wanted_last_goes_first_and_then_the_idlest() {
+        let residents = [
+            (Overdue, 9, false),
+            (Unknown, 1, false),
+            (Unknown, 5, false),
+        ];
+        assert_eq!(choose(Claim::Demand, &residents), Some(2));
+    }
+
+    #[test]
+    fn only_a_swap_or_a_warm_up_displaces_a_block_of_the_epoch() {
+        let residents = [(Soon, 9, false), (Kept, 9, false), (ThisEpoch, 9, false)];
+        for claim in [Claim::Demand, Claim::Ahead, Claim::Guess, Claim::Swap] {
+            assert_eq!(choose(claim, &residents), None);
+        }
+        assert_eq!(choose(Claim::Warm, &residents), Some(2));
+        assert_eq!(choose(Claim::Ahead, &[(NextEpoch, 0, false)]), None);
+        assert_eq!(choose(Claim::Swap, &[(NextEpoch, 0, false)]), Some(0));
+    }
+
+    #[test]
+    fn a_pin_holds_until_its_file_changes() {
+        assert_eq!(choose(Claim::Warm, &[(Unknown, 9, true)]), None);
+        assert_eq!(choose(Claim::Guess, &[(Never, 0, true)]), Some(0));
+    }
+}

@@ -1,0 +1,272 @@
+//! Moves blocks between RAM and disk, and keeps the disk's index in step with the ledger.
+//!
+//! No lock is held during I/O. A block's room may be reused while it is being read, which its
+//! checksum then shows.
+
+use super::{
+    Block, BlockKey, Cache, Claim, Oracle,
+    disk::{DiskFile, Stream},
+    index::{self, SLOT_BYTES},
+    ledger::{Home, Ledger},
+    room::Room,
+};
+use crate::{
+    extents::{UNIT, padded},
+    sys::memory::Buffer,
+};
+use parking_lot::RwLockWriteGuard;
+use std::{
+    io,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+/// A disk that finishes no write for this long is not waited for.
+const STUCK_AFTER: Duration = Duration::from_secs(30);
+
+impl Cache {
+    pub(super) fn restore(&self) -> anyhow::Result<()> {
+        // With no disk tier, whatever an earlier mount stored is left for a later one.
+        if self.tier.limit_bytes == 0 {
+            return Ok(());
+        }
+        let records = self.tier.open()?;
+        let max_slots = u32::try_from(self.tier.data_bytes() / UNIT + 1).unwrap_or(u32::MAX);
+        let slots = self.ledger.write().restore(records, max_slots);
+        self.tier.write_slots(0, &[index::header()]);
+        self.names_bytes
+            .store(self.tier.len_of(DiskFile::Names), Relaxed);
+        self.write_index();
+        let _ = (self.tier.disk).truncate(DiskFile::Index, u64::from(slots) * SLOT_BYTES as u64);
+        Ok(())
+    }
+
+    /// Reads a block from disk and checks it. It stays in RAM if it is given a buffer there.
+    pub fn load(
+        &self,
+        key: &BlockKey,
+        buffer: impl FnOnce(u32) -> Option<Buffer>,
+    ) -> Option<Block> {
+        let record = self.ledger.read().get(key)?.record()?;
+        if !self.tier.reads.may_try() {
+            return None;
+        }
+        let buffer = buffer(record.len).filter(|buffer| buffer.len() == record.len as usize);
+        let stays = buffer.is_some();
+        let mut buffer = buffer.or_else(|| self.scratch(record.len))?;
+        let block = self
+            .tier
+            .read(&record, &mut buffer)
+            .then(|| Arc::new(buffer));
+        if block.is_some() && !stays {
+            return block;
+        }
+        let mut ledger = self.ledger.write();
+        let is_same = |&number: &u32| ledger.entries[number as usize].record() == Some(record);
+        match (ledger.find(key).filter(is_same), &block) {
+            (None, _) => {}
+            (Some(number), Some(block)) => ledger.set_ram(number, Some(block.clone())),
+            (Some(number), None) => {
+                ledger.evict(number);
+                self.damaged_blocks.add(1);
+                let count = self.damaged_blocks.get();
+                if count.is_power_of_two() {
+                    tracing::warn!("blocks found damaged on the cache disk, and dropped: {count}");
+                }
+            }
+        }
+        block
+    }
+
+    /// Runs `read` on one of the disk's own threads.
+    pub fn in_background(&self, read: impl FnOnce() + Send + 'static) {
+        self.readers.spawn(read);
+    }
+
+    pub(super) fn write_back(
+        self: &Arc<Self>,
+        mut ledger: RwLockWriteGuard<'_, Ledger>,
+        number: u32,
+        offset: u64,
+    ) {
+        ledger.set_home(number, Home::Writing);
+        let entry = &mut ledger.entries[number as usize];
+        entry.offset = offset;
+        let (cache, key, block) = (self.clone(), entry.key, entry.ram.clone());
+        drop(ledger);
+        if let Some(block) = block {
+            self.writes_queued.add(1);
+            self.writers.spawn(move || cache.write(key, block, offset));
+        }
+    }
+
+    fn write(&self, key: BlockKey, block: Block, offset: u64) {
+        let (checksum, len) = (key.checksum(&block), block.len() as u32);
+        let written = self.tier.write(offset, &block);
+        drop(block);
+        let mut ledger = self.ledger.write();
+        let waiting = ledger.find(&key).filter(|&number| {
+            let entry = &ledger.entries[number as usize];
+            entry.home == Home::Writing && entry.offset == offset
+        });
+        match waiting {
+            Some(number) if written => {
+                ledger.entries[number as usize].checksum = checksum;
+                ledger.set_home(number, Home::Disk);
+                ledger.writing_bytes -= padded(len.into());
+            }
+            _ => {
+                waiting.inspect(|&number| ledger.set_home(number, Home::Window));
+                ledger.free_room(Room::Disk(offset), len);
+            }
+        }
+        drop(ledger);
+        self.write_index();
+        self.writes_done.add(1);
+        self.written.notify_waiters();
+    }
+
+    /// False if some change did not reach the index.
+    fn write_index(&self) -> bool {
+        let _indexing = self.indexing.lock();
+        let changes = std::mem::take(&mut self.ledger.write().slot_changes);
+        let mut written = true;
+        // Only the last change to a slot matters, and neighbours go out together.
+        let last_changes: std::collections::BTreeMap<_, _> = changes.into_iter().collect();
+        let last_changes: Vec<_> = last_changes.into_iter().collect();
+        for run in last_changes.chunk_by(|a, b| a.0 + 1 == b.0) {
+            let slots = run
+                .iter()
+                .map(|(_, r)| r.map_or([0; SLOT_BYTES], |r| r.encode()));
+            written &= self.tier.write_slots(run[0].0, &slots.collect::<Vec<_>>());
+        }
+        // The index comes before the names, which can be listed again.
+        let room = self.room_for_names();
+        if self.names_bytes.load(Relaxed) > room {
+            self.names_bytes.store(room / 2, Relaxed);
+            let _ = self.tier.disk.truncate(DiskFile::Names, room / 2);
+        }
+        written
+    }
+
+    /// Sends a block that is only in RAM to disk. False if there is no room for it there.
+    pub fn persist(self: &Arc<Self>, key: &BlockKey, claim: Claim, oracle: &dyn Oracle) -> bool {
+        let mut ledger = self.ledger.write();
+        let only_in_ram =
+            |&n: &u32| matches!(ledger.entries[n as usize].home, Home::Ram | Home::Window);
+        let Some(number) = ledger.find(key).filter(only_in_ram) else {
+            return true;
+        };
+        let len = ledger.entries[number as usize].len;
+        match ledger.find_room(len, claim, oracle, self.is_writable()) {
+            Room::Disk(offset) => self.write_back(ledger, number, offset),
+            _ => return false,
+        }
+        true
+    }
+
+    /// The blocks that an unmount would lose.
+    pub fn only_in_ram(&self) -> Vec<BlockKey> {
+        let mut keys = Vec::new();
+        self.for_each_entry(|entry| {
+            keys.extend(matches!(entry.home, Home::Ram | Home::Window).then_some(entry.key));
+        });
+        keys
+    }
+
+    /// Waits for the writes under way, and makes the disk tier survive a power cut.
+    pub async fn sync(self: &Arc<Self>) -> io::Result<()> {
+        let stuck = |_| io::Error::other("the cache disk does not answer");
+        if self.tier.data_bytes() == 0 {
+            return Ok(());
+        }
+        let queued = self.writes_queued.get();
+        loop {
+            let written = self.written.notified();
+            if self.writes_done.get() >= queued {
+                break;
+            }
+            tokio::time::timeout(STUCK_AFTER, written)
+                .await
+                .map_err(stuck)?;
+        }
+        let cache = self.clone();
+        let synced = self.readers.run(move || {
+            let indexed = cache.tier.write_slots(0, &[index::header()]) & cache.write_index();
+            cache.tier.disk.sync()?;
+            indexed
+                .then_some(())
+                .ok_or_else(|| io::Error::other("cannot write the index"))
+        });
+        tokio::time::timeout(STUCK_AFTER, synced)
+            .await
+            .map_err(stuck)?
+    }
+
+    /// Whether the block is on disk, and if so whether it is pinned.
+    pub fn stored(&self, key: &BlockKey) -> Option<bool> {
+        let ledger = self.ledger.read();
+        Some(ledger.get(key)?.record()?.pinned)
+    }
+
+    pub fn pin(&self, key: &BlockKey) {
+        let mut ledger = self.ledger.write();
+        ledger
+            .find(key)
+            .inspect(|&number| ledger.set_pinned(number, true));
+    }
+
+    /// Drops and unpins every block whose file `is_unwanted`, and returns their bytes.
+    pub fn evict(&self, is_unwanted: impl Fn(crate::catalog::FileId) -> bool) -> u64 {
+        let mut bytes = 0;
+        for first in (0..).step_by(1024) {
+            let mut ledger = self.ledger.write();
+            if first >= ledger.entries.len() {
+                break;
+            }
+            for number in first..ledger.entries.len().min(first + 1024) {
+                let entry = &ledger.entries[number];
+                if entry.home != Home::Vacant && is_unwanted(entry.file()) {
+                    bytes += if entry.home == Home::Lost {
+                        0
+                    } else {
+                        u64::from(entry.len)
+                    };
+                    ledger.unpin_and_evict(number as u32);
+                }
+            }
+        }
+        bytes
+    }
+
+    /// The names that an earlier mount saved.
+    pub fn saved_names(&self) -> Stream<'_> {
+        let len = self.names_bytes.load(Relaxed);
+        self.tier.file(DiskFile::Names, len)
+    }
+
+    /// Replaces the saved names with what `write` gives, or as much of it as there is room for.
+    pub fn save_names(
+        &self,
+        write: impl FnOnce(&mut Stream<'_>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        if self.tier.data_bytes() == 0 {
+            return Ok(());
+        }
+        let mut file = self.tier.file(DiskFile::Names, self.room_for_names());
+        let written = write(&mut file);
+        self.names_bytes.store(file.offset, Relaxed);
+        self.tier
+            .disk
+            .truncate(DiskFile::Names, file.offset)
+            .and(written)
+    }
+
+    /// What is left of the room for metadata, less a page of rounding for each of its files.
+    fn room_for_names(&self) -> u64 {
+        let index_bytes = u64::from(self.ledger.read().slots()) * SLOT_BYTES as u64;
+        self.tier
+            .metadata_bytes()
+            .saturating_sub(index_bytes + 2 * UNIT)
+    }
+}

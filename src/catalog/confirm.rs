@@ -1,0 +1,321 @@
+//! Asks the source about a name or a directory, in the cheaper way, once for all who want it.
+//!
+//! Each function takes `since`: an answer will do if its request was sent at or after that moment.
+
+use super::{
+    Binding, Catalog, Dir, FileId, Invalidation, Moment, NEVER, merge::has_same_owners, out_of_room,
+};
+use crate::source::{Error, Kind, Listing, Result};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+/// Names in one page of a store's listing.
+const PAGE_NAMES: usize = 1000;
+/// A directory of up to this many pages is listed again without weighing the cost.
+pub(super) const CHEAP_PAGES: usize = 8;
+/// Names looked up singly in a large directory of unknown size before it is listed.
+const STATS_BEFORE_LISTING: usize = 32;
+/// Past this many unanswered requests, an outage is not asked about names that are cached.
+const STATS_IN_OUTAGE: usize = 256;
+/// Subdirectories listed ahead of a walker, and beside one that a reader had to wait for.
+const SIBLINGS_AHEAD_OF_WALK: usize = 32;
+const SIBLINGS_BESIDE_WAIT: usize = 8;
+const SIBLINGS_SCANNED: usize = 256;
+/// Two subdirectories wanted within this many microseconds suggest that more will be.
+const SIBLING_INTERVAL: Moment = 2_000_000;
+
+/// A request to the source that runs to its end whether or not anyone waits for it.
+#[derive(Clone)]
+pub(super) struct Request {
+    asked: Moment,
+    outcome: Shared<BoxFuture<'static, Result<()>>>,
+}
+
+impl Catalog {
+    /// What `name` leads to, if that is known without asking.
+    pub fn known(&self, dir: FileId, name: &[u8], since: Moment) -> Option<Result<FileId>> {
+        if let Some(id) = self.child(dir, name) {
+            let fresh = self.nodes.is_bound(id) && self.nodes.confirmed(id) >= since;
+            return fresh.then_some(Ok(id));
+        }
+        let absent = self.is_listed(dir, since)
+            || (self.absent.get(&(dir, name.into()))).is_some_and(|asked| asked >= since);
+        absent.then_some(Err(Error::NotFound))
+    }
+
+    pub fn is_listed(&self, dir: FileId, since: Moment) -> bool {
+        self.is_frozen() || self.nodes.listed(dir) >= since.max(NEVER + 1)
+    }
+
+    /// What `name` leads to, or what it last led to while the source is unreachable.
+    pub async fn lookup(self: &Arc<Self>, dir: FileId, name: &[u8]) -> Result<FileId> {
+        let cached = || self.known(dir, name, NEVER);
+        if self.stats_in_flight.lock().len() > STATS_IN_OUTAGE
+            && self.source.outage().now_or_never().is_some()
+            && let Some(cached) = cached()
+        {
+            return cached;
+        }
+        let confirmed = self.confirm_name(dir, name, self.horizon(), true);
+        self.or_cached(confirmed, cached).await
+    }
+
+    /// Makes the children of `dir` fit to show in a listing.
+    pub async fn list_for_reader(self: &Arc<Self>, dir: FileId) -> Result<()> {
+        let cached = || self.is_listed(dir, NEVER).then_some(Ok(()));
+        self.or_cached(self.list(dir, self.horizon()), cached).await
+    }
+
+    /// Notes that `dir` is being listed by a reader, who may be walking its siblings.
+    pub fn walk_ahead(self: &Arc<Self>, dir: FileId) {
+        self.list_siblings(dir, SIBLINGS_AHEAD_OF_WALK, SIBLINGS_AHEAD_OF_WALK);
+    }
+
+    /// Prefers an answer from the source, but gives the cached one while none comes.
+    pub(super) async fn or_cached<T>(
+        &self,
+        answer: impl Future<Output = Result<T>>,
+        cached: impl Fn() -> Option<Result<T>>,
+    ) -> Result<T> {
+        let mut answer = std::pin::pin!(answer);
+        let answer = tokio::select! {
+            biased;
+            answer = &mut answer => answer,
+            () = self.source.outage() => match cached() {
+                Some(cached) => return cached,
+                None => answer.await,
+            },
+        };
+        match answer {
+            Err(Error::Unavailable(_) | Error::Throttled(_)) => cached().unwrap_or(answer),
+            answer => answer,
+        }
+    }
+
+    /// Confirms the name that `id` had, and returns what that leads to now.
+    pub async fn confirm(self: &Arc<Self>, id: FileId, since: Moment) -> Result<FileId> {
+        if id != FileId::ROOT {
+            let (dir, name) = (self.nodes.parent(id), self.nodes.name(id));
+            return self.confirm_name(dir, name, since, false).await;
+        }
+        if !self.nodes.is_bound(id) || self.nodes.confirmed(id) < since {
+            self.stat(id, b"", since).await?;
+        }
+        Ok(id)
+    }
+
+    pub(super) async fn confirm_name(
+        self: &Arc<Self>,
+        dir: FileId,
+        name: &[u8],
+        since: Moment,
+        reader_waits: bool,
+    ) -> Result<FileId> {
+        if let Some(known) = self.known(dir, name, since) {
+            return known;
+        }
+        if self.lists_attrs() {
+            let state = self.dir(dir);
+            let was_listed = self.is_listed(dir, NEVER);
+            let pages = pages(&state);
+            let listing = match was_listed {
+                true if pages <= CHEAP_PAGES => Some(self.start_listing(dir, false)),
+                false if !state.large.load(Relaxed) => Some(self.start_listing(dir, true)),
+                _ => None,
+            };
+            if let Some(listing) = listing {
+                if reader_waits {
+                    self.list_siblings(dir, SIBLINGS_BESIDE_WAIT, SIBLINGS_SCANNED);
+                }
+                listing.outcome.await?;
+                if let Some(known) = self.known(dir, name, since) {
+                    return known;
+                }
+            }
+            // Single names cost a request each. Once they have cost a good part of what the
+            // listing would, more are likely to follow.
+            let stats = state.stats_since_listing.fetch_add(1, Relaxed) as usize;
+            if stats >= (pages / 4).max(if was_listed { 0 } else { STATS_BEFORE_LISTING }) {
+                self.start_listing(dir, false);
+            }
+        }
+        self.stat(dir, name, since).await?;
+        self.child(dir, name).ok_or(Error::NotFound)
+    }
+
+    pub async fn list(self: &Arc<Self>, dir: FileId, since: Moment) -> Result<()> {
+        while !self.is_listed(dir, since) {
+            self.start_listing(dir, false).outcome.await?;
+        }
+        Ok(())
+    }
+
+    /// Lists a directory that readers are using, and a few of its siblings with it.
+    pub(super) async fn list_beside_siblings(
+        self: &Arc<Self>,
+        dir: FileId,
+        since: Moment,
+    ) -> Result<()> {
+        if !self.is_listed(dir, self.horizon()) {
+            self.list_siblings(dir, SIBLINGS_BESIDE_WAIT, SIBLINGS_SCANNED);
+        }
+        self.list(dir, since).await
+    }
+
+    /// Deals with a read of `id` that the source refused because the file has changed.
+    ///
+    /// If none of it has been served, and its size and readers are the same, nobody can tell
+    /// the difference, so it becomes the new version. Otherwise its name moves on without it.
+    pub async fn recover(self: &Arc<Self>, id: FileId, read: Binding) -> Result<()> {
+        let Some((_, old)) = self.nodes.bound(id).filter(|_| !self.is_frozen()) else {
+            return Ok(());
+        };
+        let (dir, asked) = (self.nodes.parent(id), self.now());
+        let new = absent_as_none(self.source.stat(&self.nodes.path(id)).await)?;
+        let state = self.dir(dir);
+        if let Some(new) = &new
+            && (new.kind, new.size) == (old.kind, old.size)
+            && new.version != old.version
+            && has_same_owners(&old, new)
+            && old.mode & !new.mode & 0o444 == 0
+            && self.nodes.rebind(id, read, new).map_err(out_of_room)?
+        {
+            self.changes.add(1);
+            self.tell_kernel(&state, vec![Invalidation::Attrs(id)]);
+        }
+        let merged = self.merge_stat(dir, self.nodes.name(id), new, asked);
+        self.kernel_told(&state).await;
+        merged.map_err(out_of_room)
+    }
+
+    /// An empty name stands for the root.
+    async fn stat(self: &Arc<Self>, dir: FileId, name: &[u8], since: Moment) -> Result<()> {
+        let key = (dir, name.to_vec());
+        let request = {
+            let mut in_flight = self.stats_in_flight.lock();
+            match in_flight.get(&key).filter(|stat| stat.asked >= since) {
+                Some(request) => request.clone(),
+                None => {
+                    let (catalog, asked, own_key) = (self.clone(), self.now(), key.clone());
+                    let request = self.spawn(asked, async move {
+                        let outcome = catalog.run_stat(dir, &own_key.1, asked).await;
+                        let mut in_flight = catalog.stats_in_flight.lock();
+                        if in_flight.get(&own_key).is_some_and(|r| r.asked == asked) {
+                            in_flight.remove(&own_key);
+                        }
+                        outcome
+                    });
+                    in_flight.insert(key, request.clone());
+                    request
+                }
+            }
+        };
+        request.outcome.await
+    }
+
+    async fn run_stat(&self, dir: FileId, name: &[u8], asked: Moment) -> Result<()> {
+        let mut path = self.nodes.path(dir);
+        if !path.is_empty() {
+            path.push(b'/');
+        }
+        path.extend(name);
+        let answer = self.source.stat(&path).await;
+        let merged = match name {
+            b"" => self.merge_root(answer?, asked),
+            _ => self.merge_stat(dir, name, absent_as_none(answer)?, asked),
+        };
+        merged.map_err(out_of_room)
+    }
+
+    /// A directory has one listing under way at most, which may be older than the caller needs.
+    fn start_listing(self: &Arc<Self>, dir: FileId, if_small: bool) -> Request {
+        let state = self.dir(dir);
+        let mut running = state.listing.lock();
+        if let Some(request) = &*running {
+            return request.clone();
+        }
+        let catalog = self.clone();
+        let request = self.spawn(self.now(), async move {
+            let outcome = catalog.run_listing(dir, if_small).await;
+            catalog.dir(dir).listing.lock().take();
+            outcome
+        });
+        running.insert(request).clone()
+    }
+
+    async fn run_listing(self: &Arc<Self>, dir: FileId, if_small: bool) -> Result<()> {
+        let (path, asked) = (self.nodes.path(dir), self.now());
+        let answer = match if_small {
+            true => self.source.list_if_small(&path).await,
+            false => self.source.list(&path).await.map(Some),
+        };
+        let listing = match answer {
+            Err(Error::NotFound) if dir != FileId::ROOT => Listing::default(),
+            Ok(None) => {
+                self.dir(dir).large.store(true, Relaxed);
+                return Ok(());
+            }
+            answer => answer?.unwrap_or_default(),
+        };
+        let (catalog, large) = (self.clone(), listing.len() > CHEAP_PAGES * PAGE_NAMES);
+        let merge = move || catalog.merge_listing(dir, &listing, asked);
+        let merged = match large {
+            true => self.pool.run(merge).await,
+            false => merge(),
+        };
+        merged.map_err(out_of_room)
+    }
+
+    /// Lists up to `count` of the `scanned` names after `dir`, if its siblings are in demand.
+    fn list_siblings(self: &Arc<Self>, dir: FileId, count: usize, scanned: usize) {
+        let (parent, now, since) = (self.nodes.parent(dir), self.now(), self.horizon());
+        let last_wanted = self.dir(parent).child_wanted.swap(now, Relaxed);
+        if dir == FileId::ROOT || last_wanted == NEVER || last_wanted + SIBLING_INTERVAL < now {
+            return;
+        }
+        let siblings: Vec<FileId> = self.with_children(parent, |children| {
+            let (before, after) = children.split_at(self.index_after(children, dir));
+            let following = after.iter().chain(before).take(scanned).copied();
+            let is_dir = |&id: &FileId| id != dir && self.nodes.kind(id) == Kind::Directory;
+            following.filter(is_dir).collect()
+        });
+        let wanted = siblings
+            .into_iter()
+            .filter(|&id| !self.is_listed(id, since) && self.dir(id).listing.lock().is_none());
+        // Only a walker is sure to want a directory whatever its size.
+        let is_walk = count == scanned;
+        for id in wanted.take(count) {
+            let state = self.dir(id);
+            if is_walk || (pages(&state) <= CHEAP_PAGES && !state.large.load(Relaxed)) {
+                self.start_listing(id, !is_walk && !self.is_listed(id, NEVER));
+            }
+        }
+    }
+
+    fn spawn(
+        &self,
+        asked: Moment,
+        work: impl Future<Output = Result<()>> + Send + 'static,
+    ) -> Request {
+        let stopped = |_| Err(Error::Unavailable("the daemon is stopping".into()));
+        let task = self.runtime.spawn(work);
+        let outcome = task.map(move |joined| joined.unwrap_or_else(stopped));
+        let outcome = outcome.boxed().shared();
+        Request { asked, outcome }
+    }
+}
+
+/// The requests that listing a directory took last time.
+pub(super) fn pages(dir: &Dir) -> usize {
+    dir.children.read().len() / PAGE_NAMES + 1
+}
+
+fn absent_as_none<T>(answer: Result<T>) -> Result<Option<T>> {
+    match answer {
+        Err(Error::NotFound) => Ok(None),
+        answer => answer.map(Some),
+    }
+}

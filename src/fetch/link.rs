@@ -1,0 +1,233 @@
+//! How many requests prefetch may have in flight, and when the next may start.
+//!
+//! Enough to keep the link full is its rate times a request's unloaded duration. Much more than
+//! that only queues at the bottleneck, in front of the next reader's miss. Pure: time is passed in.
+
+use std::time::Duration;
+use tokio::time::Instant;
+
+const MIN_REQUESTS: usize = 4;
+/// Allowed before anything is known of the link.
+const FIRST_REQUESTS: usize = 32;
+/// What one connection is assumed to carry at least, in bytes a second.
+const CONNECTION_RATE: f64 = 50e6;
+/// The best rate of this period and of the one before counts.
+const RATE_PERIOD: Duration = Duration::from_secs(1);
+/// A source that throttles more than this share of requests gets fewer of them. A few refusals
+/// that do not depend on load are no reason to slow down.
+const THROTTLED_SHARE: f64 = 0.2;
+const THROTTLE_SAMPLE: u64 = 64;
+/// How much unused time a bandwidth cap carries over, which makes up for late timers.
+const CAP_SLACK: Duration = Duration::from_millis(20);
+
+/// How far past the bare minimum a link is filled.
+#[derive(Clone, Copy)]
+pub enum Depth {
+    /// Readers wait for these very requests, so a queue costs them nothing.
+    Deep,
+    /// Readers wait for other requests.
+    Shallow,
+}
+
+/// One request, from its start.
+pub struct Ticket {
+    started: Instant,
+    delivered_before: u64,
+}
+
+pub struct Link {
+    max_requests: usize,
+    in_flight: usize,
+    peak: usize,
+    delivered: u64,
+    /// The best delivery rates, in bytes a second, of the period that began then and the one before.
+    rates: (Instant, [f64; 2]),
+    request_bytes: f64,
+    /// Seconds to the first byte: smoothed, and the least that the smoothed value has been.
+    latency: Option<(f64, f64)>,
+    /// What throttling has left of `max_requests`.
+    tolerated: usize,
+    /// Requests ended, and the source's count of throttled ones, at the last adjustment.
+    sample: (u64, u64),
+    ended: u64,
+    cap: Option<u64>,
+    paid_until: Instant,
+}
+
+impl Link {
+    pub fn new(max_requests: usize, cap: Option<u64>, now: Instant) -> Self {
+        Self {
+            max_requests,
+            in_flight: 0,
+            peak: 0,
+            delivered: 0,
+            rates: (now, [0.0; 2]),
+            request_bytes: 0.0,
+            latency: None,
+            tolerated: max_requests,
+            sample: (0, 0),
+            ended: 0,
+            cap,
+            paid_until: now,
+        }
+    }
+
+    pub fn has_room(&mut self, depth: Depth, throttled: u64, now: Instant) -> bool {
+        self.heed_throttling(throttled);
+        self.in_flight < self.limit(depth, now) && self.paid_until <= now
+    }
+
+    /// When the bandwidth cap next allows a request, if it is in the way.
+    pub fn capped_until(&self, now: Instant) -> Option<Instant> {
+        (self.paid_until > now).then_some(self.paid_until)
+    }
+
+    /// The most that one request should ask for, so that the cap is kept smoothly.
+    pub fn max_request_bytes(&self) -> u64 {
+        self.cap.map_or(u64::MAX, |cap| cap / 50)
+    }
+
+    pub fn peak(&self) -> usize {
+        self.peak
+    }
+
+    /// Counts a request, and says when the bandwidth cap lets it be sent.
+    pub fn start(&mut self, bytes: u64, now: Instant) -> (Ticket, Option<Instant>) {
+        self.in_flight += 1;
+        self.peak = self.peak.max(self.in_flight);
+        let wait_until = self.capped_until(now);
+        if let Some(cap) = self.cap {
+            let earliest = now.checked_sub(CAP_SLACK).unwrap_or(now);
+            let cost = Duration::from_secs_f64(bytes as f64 / cap.max(1) as f64);
+            self.paid_until = self.paid_until.max(earliest) + cost;
+        }
+        let ticket = Ticket {
+            started: wait_until.unwrap_or(now),
+            delivered_before: self.delivered,
+        };
+        (ticket, wait_until)
+    }
+
+    pub fn deliver(&mut self, bytes: u64) {
+        self.delivered += bytes;
+    }
+
+    /// `answer` is when the first byte came and how many came in all, if the request succeeded.
+    pub fn end(&mut self, ticket: Ticket, answer: Option<(Instant, u64)>, now: Instant) {
+        let unloaded = self.in_flight <= MIN_REQUESTS;
+        self.in_flight -= 1;
+        self.ended += 1;
+        let Some((first_byte, bytes)) = answer else {
+            return;
+        };
+        let latency = (first_byte - ticket.started).as_secs_f64();
+        let (smoothed, least) = self.latency.unwrap_or((latency, latency));
+        let smoothed = smoothed + (latency - smoothed) / 16.0;
+        // With so little in flight there is no queue, so a higher latency is the source's own.
+        self.latency = Some((
+            smoothed,
+            if unloaded {
+                smoothed
+            } else {
+                least.min(smoothed)
+            },
+        ));
+        let weight = if self.request_bytes == 0.0 {
+            1.0
+        } else {
+            1.0 / 16.0
+        };
+        self.request_bytes += (bytes as f64 - self.request_bytes) * weight;
+        let seconds = (now - ticket.started).as_secs_f64().max(1e-4);
+        let rate = (self.delivered - ticket.delivered_before) as f64 / seconds;
+        let (since, [current, before]) = &mut self.rates;
+        if now - *since >= RATE_PERIOD {
+            *before = if now - *since < RATE_PERIOD * 2 {
+                *current
+            } else {
+                0.0
+            };
+            (*since, *current) = (now, 0.0);
+        }
+        *current = current.max(rate);
+    }
+
+    fn limit(&self, depth: Depth, now: Instant) -> usize {
+        let (since, [current, before]) = self.rates;
+        let Some((_, latency)) = self.latency.filter(|_| now - since < RATE_PERIOD * 4) else {
+            return FIRST_REQUESTS.min(self.tolerated);
+        };
+        let duration = latency + self.request_bytes / CONNECTION_RATE;
+        let needed = current.max(before) / self.request_bytes.max(1.0) * duration;
+        let gain = match depth {
+            Depth::Deep => 2.5,
+            Depth::Shallow => 1.5,
+        };
+        // The first answers say little, since the link was not yet full when they were asked for.
+        let least = if self.ended < 4 * FIRST_REQUESTS as u64 {
+            FIRST_REQUESTS
+        } else {
+            MIN_REQUESTS
+        };
+        ((needed * gain).ceil() as usize)
+            .max(least)
+            .min(self.tolerated)
+    }
+
+    fn heed_throttling(&mut self, throttled: u64) {
+        let (ended, refused) = (self.ended - self.sample.0, throttled - self.sample.1);
+        if ended + refused < THROTTLE_SAMPLE {
+            return;
+        }
+        self.sample = (self.ended, throttled);
+        let tolerated = match refused as f64 > (ended + refused) as f64 * THROTTLED_SHARE {
+            true => self.tolerated.min(self.in_flight) * 3 / 4,
+            false => self.tolerated + self.tolerated / 8 + 1,
+        };
+        self.tolerated = tolerated.clamp(MIN_REQUESTS, self.max_requests);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fill(link: &mut Link, throttled: u64, now: Instant) -> Vec<Ticket> {
+        let start = || {
+            link.has_room(Depth::Deep, throttled, now)
+                .then(|| link.start(100_000, now).0)
+        };
+        std::iter::from_fn(start).collect()
+    }
+
+    /// How many requests are in flight after some rounds on a 20 ms link of `rate` bytes a second.
+    fn settle(rate: f64, throttled_a_round: impl Fn(usize) -> u64) -> usize {
+        let (mut now, mut throttled) = (Instant::now(), 0);
+        let mut link = Link::new(512, None, now);
+        for _ in 0..100 {
+            let tickets = fill(&mut link, throttled, now);
+            throttled += throttled_a_round(tickets.len());
+            link.heed_throttling(throttled);
+            let first_byte = now + Duration::from_millis(20);
+            now += Duration::from_secs_f64((tickets.len() as f64 * 1e5 / rate).max(0.02));
+            link.deliver(tickets.len() as u64 * 100_000);
+            for ticket in tickets {
+                link.end(ticket, Some((first_byte, 100_000)), now);
+            }
+        }
+        fill(&mut link, throttled, now).len()
+    }
+
+    #[test]
+    fn requests_in_flight_follow_the_link() {
+        assert_eq!(settle(5e6, |_| 0), MIN_REQUESTS);
+        assert!((40..=120).contains(&settle(200e6, |_| 0)));
+        assert_eq!(settle(1e10, |_| 0), 512);
+    }
+
+    #[test]
+    fn a_source_that_throttles_under_load_gets_fewer_requests() {
+        assert!(settle(1e10, |requests| requests.saturating_sub(20) as u64 * 4) <= 32);
+        assert_eq!(settle(1e10, |requests| requests as u64 / 10), 512);
+    }
+}

@@ -1,0 +1,327 @@
+//! The one path from the source into the cache.
+//!
+//! A block is fetched once however many want it: it is in `flights` from the moment that someone
+//! decides to fetch it until it is in the cache. A reader's miss starts at once; prefetch only
+//! starts while the link has room.
+
+mod ahead;
+mod link;
+
+pub use ahead::{Progress, Want};
+pub use link::Depth;
+
+use crate::{
+    cache::{
+        Block, BlockKey, Cache, Claim, FileKey, MAX_FILE_BYTES, Oracle, Reservation, blocks_of,
+        bytes_of,
+    },
+    catalog::{Binding, Catalog, FileId},
+    source::{Attrs, Error, Kind, Result},
+    stats::Counter,
+};
+use foldhash::HashMap;
+use link::{Link, Ticket};
+use parking_lot::Mutex;
+use std::{
+    collections::VecDeque,
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+use tokio::{
+    runtime::Handle,
+    sync::{Notify, Semaphore, oneshot},
+    time::Instant,
+};
+
+/// Requests whose connections are part of the fixed overhead, and what each further one is charged.
+const FREE_REQUESTS: usize = 64;
+const CONNECTION_BYTES: u64 = 96 << 10;
+const MAX_REQUESTS: usize = 512;
+
+/// One version of one file, with all that it takes to find and fetch its blocks.
+#[derive(Clone)]
+pub struct Sample {
+    pub id: FileId,
+    pub binding: Binding,
+    pub key: FileKey,
+    pub attrs: Attrs,
+    path: Vec<u8>,
+}
+
+impl Sample {
+    /// None unless `id` is a file whose version is known.
+    pub fn of(catalog: &Catalog, id: FileId) -> Option<Self> {
+        let (binding, attrs) = catalog.nodes.bound(id)?;
+        let path = catalog.nodes.path(id);
+        (attrs.kind == Kind::File && attrs.size <= MAX_FILE_BYTES).then(|| Self {
+            id,
+            binding,
+            key: FileKey::new(catalog.identity(), &path, &attrs),
+            attrs,
+            path,
+        })
+    }
+
+    pub fn blocks(&self) -> Range<u32> {
+        blocks_of(0..self.attrs.size)
+    }
+
+    pub fn block_len(&self, index: u32) -> u32 {
+        let bytes = bytes_of(index..index + 1, self.attrs.size);
+        (bytes.end - bytes.start) as u32
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    Ram,
+    Disk,
+}
+
+/// A block that is on its way into RAM.
+#[derive(Default)]
+struct Flight {
+    /// They get None if a prefetch fails, and then fetch the block themselves.
+    waiters: Vec<oneshot::Sender<Option<Result<Block>>>>,
+    prefetch: bool,
+    resident: bool,
+    /// It is coming from the cache's own disk.
+    from_disk: bool,
+}
+
+type Arrival = oneshot::Receiver<Option<Result<Block>>>;
+
+/// Blocks that a reader waits for.
+pub struct Demand<T> {
+    /// What nobody had asked for yet.
+    pub fetched_bytes: u64,
+    pub waits_for_source: bool,
+    pub blocks: T,
+}
+
+pub struct Fetcher {
+    pub catalog: Arc<Catalog>,
+    pub cache: Arc<Cache>,
+    /// Locked before `flights`, which is locked before anything in the cache.
+    oracle: Arc<Mutex<dyn Oracle>>,
+    flights: Mutex<HashMap<BlockKey, Flight>>,
+    link: Mutex<Link>,
+    demands: Semaphore,
+    runtime: Handle,
+    /// Told whenever prefetch may be able to go on.
+    pub wake: Notify,
+    pub prefetched_bytes: Counter,
+    pub late_bytes: Counter,
+}
+
+impl Fetcher {
+    pub fn new(
+        catalog: Arc<Catalog>,
+        cache: Arc<Cache>,
+        oracle: Arc<Mutex<dyn Oracle>>,
+        bandwidth: Option<u64>,
+    ) -> Arc<Self> {
+        let affordable = (cache.ram_bytes() / 8 / CONNECTION_BYTES) as usize;
+        let max_requests = (FREE_REQUESTS + affordable).min(MAX_REQUESTS);
+        Arc::new(Self {
+            catalog,
+            cache,
+            oracle,
+            flights: Mutex::default(),
+            link: Mutex::new(Link::new(max_requests, bandwidth, Instant::now())),
+            demands: Semaphore::new(max_requests),
+            runtime: Handle::current(),
+            wake: Notify::new(),
+            prefetched_bytes: Counter::default(),
+            late_bytes: Counter::default(),
+        })
+    }
+
+    /// The block, if that takes no more than a read of the cache's disk, which happens on this thread.
+    /// A block of which only a part is wanted stays in RAM, since the rest is likely to follow.
+    pub fn cached(&self, sample: &Sample, index: u32, whole: bool) -> Option<(Block, Tier)> {
+        let key = sample.key.block(index);
+        if let Some(block) = self.cache.get(&key, sample.id) {
+            return Some((block, Tier::Ram));
+        }
+        let block = self.cache.load(&key, |len| match whole {
+            true => self.cache.free_buffer(len),
+            false => self.cache.spare_buffer(len, &*self.oracle.lock()),
+        });
+        block.map(|block| (block, Tier::Disk))
+    }
+
+    /// Starts to fetch whichever of `blocks` is None and not on its way yet.
+    pub fn demand(
+        self: &Arc<Self>,
+        sample: &Sample,
+        first: u32,
+        mut blocks: Vec<Option<Block>>,
+    ) -> Demand<impl Future<Output = Result<Vec<Block>>> + use<>> {
+        let first_round = self.join(sample, first, &mut blocks);
+        let (fetcher, sample, mut arrivals) = (self.clone(), sample.clone(), first_round.blocks);
+        let filled = async move {
+            while !arrivals.is_empty() {
+                for (place, arrival) in arrivals {
+                    blocks[place] = arrival.await.map_err(|_| stopping())?.transpose()?;
+                }
+                arrivals = fetcher.join(&sample, first, &mut blocks).blocks;
+            }
+            Ok(blocks.into_iter().flatten().collect())
+        };
+        Demand {
+            fetched_bytes: first_round.fetched_bytes,
+            waits_for_source: first_round.waits_for_source,
+            blocks: filled,
+        }
+    }
+
+    fn join(
+        self: &Arc<Self>,
+        sample: &Sample,
+        first: u32,
+        blocks: &mut [Option<Block>],
+    ) -> Demand<Vec<(usize, Arrival)>> {
+        let (mut arrivals, mut missing, mut waits_for_source) = (Vec::new(), Vec::new(), false);
+        let mut flights = self.flights.lock();
+        for (index, block) in (first..).zip(blocks).filter(|(_, block)| block.is_none()) {
+            let key = sample.key.block(index);
+            if !flights.contains_key(&key) {
+                // It may have landed since the caller looked.
+                *block = self.cache.get(&key, sample.id);
+                if block.is_some() {
+                    continue;
+                }
+                missing.push(index);
+            }
+            let flight = flights.entry(key).or_default();
+            if flight.prefetch && !flight.from_disk && flight.waiters.is_empty() {
+                self.late_bytes.add(sample.block_len(index).into());
+            }
+            waits_for_source |= !flight.from_disk;
+            let (sender, arrival) = oneshot::channel();
+            flight.waiters.push(sender);
+            arrivals.push(((index - first) as usize, arrival));
+        }
+        drop(flights);
+        for run in missing.chunk_by(|a, b| a + 1 == *b) {
+            let blocks = run[0]..run[0] + run.len() as u32;
+            (self.runtime).spawn(self.clone().fetch_for_reader(sample.clone(), blocks));
+        }
+        let bytes = missing
+            .iter()
+            .map(|&index| u64::from(sample.block_len(index)));
+        Demand {
+            fetched_bytes: bytes.sum(),
+            waits_for_source,
+            blocks: arrivals,
+        }
+    }
+
+    async fn fetch_for_reader(self: Arc<Self>, sample: Sample, blocks: Range<u32>) {
+        let _turn = self.demands.acquire().await;
+        let mut room = VecDeque::new();
+        {
+            let oracle = self.oracle.lock();
+            let mut flights = self.flights.lock();
+            for index in blocks.clone() {
+                let len = sample.block_len(index);
+                let Some(reservation) = self.cache.reserve(len, Claim::Demand, true, &*oracle)
+                else {
+                    break;
+                };
+                let flight = flights.entry(sample.key.block(index)).or_default();
+                flight.resident = reservation.is_resident();
+                room.push_back(reservation);
+            }
+        }
+        if room.len() < blocks.len() {
+            return self.fail(&sample, blocks, room, Error::Failed("out of memory".into()));
+        }
+        let start = self.start(&sample, blocks.clone());
+        self.fetch(&sample, blocks, room, start).await;
+    }
+
+    fn start(&self, sample: &Sample, blocks: Range<u32>) -> (Ticket, Option<Instant>) {
+        let bytes = bytes_of(blocks, sample.attrs.size);
+        let mut link = self.link.lock();
+        let start = link.start(bytes.end - bytes.start, Instant::now());
+        let charged = link.peak().saturating_sub(FREE_REQUESTS) as u64 * CONNECTION_BYTES;
+        self.cache.connection_bytes.store(charged, Relaxed);
+        start
+    }
+
+    /// Fills `room` with one request, and lands each block as soon as it is whole.
+    async fn fetch(
+        &self,
+        sample: &Sample,
+        mut blocks: Range<u32>,
+        mut room: VecDeque<Reservation>,
+        (ticket, wait_until): (Ticket, Option<Instant>),
+    ) {
+        if let Some(turn) = wait_until {
+            tokio::time::sleep_until(turn).await;
+        }
+        let bytes = bytes_of(blocks.clone(), sample.attrs.size);
+        let (len, mut filled, mut first_byte) = (bytes.end - bytes.start, 0, None);
+        let mut sink = |mut chunk: &[u8]| {
+            first_byte.get_or_insert_with(Instant::now);
+            self.link.lock().deliver(chunk.len() as u64);
+            while let Some(next) = room.front_mut().filter(|_| !chunk.is_empty()) {
+                let free = &mut next.buffer[filled..];
+                let part;
+                (part, chunk) = chunk.split_at(free.len().min(chunk.len()));
+                free[..part.len()].copy_from_slice(part);
+                filled += part.len();
+                if let Some(whole) = room.pop_front_if(|next| filled == next.buffer.len()) {
+                    self.land(sample, blocks.start, whole);
+                    (blocks.start, filled) = (blocks.start + 1, 0);
+                }
+            }
+        };
+        let source = &self.catalog.source;
+        let outcome = source
+            .read(&sample.path, &sample.attrs, bytes, &mut sink)
+            .await;
+        let answer = first_byte.filter(|_| outcome.is_ok()).map(|at| (at, len));
+        self.link.lock().end(ticket, answer, Instant::now());
+        self.wake.notify_one();
+        if !room.is_empty() {
+            let short = Error::Failed("the source sent too few bytes".into());
+            let error = outcome.err().unwrap_or(short);
+            if matches!(error, Error::Changed | Error::NotFound) {
+                let _ = self.catalog.recover(sample.id, sample.binding).await;
+            }
+            self.fail(sample, blocks, room, error);
+        }
+    }
+
+    fn land(&self, sample: &Sample, index: u32, reservation: Reservation) {
+        let key = sample.key.block(index);
+        let is_unasked = |flight: &Flight| flight.prefetch && flight.waiters.is_empty();
+        let unasked = self.flights.lock().get(&key).is_some_and(is_unasked);
+        let block = self.cache.commit(reservation, key, sample.id, unasked);
+        let flight = self.flights.lock().remove(&key).unwrap_or_default();
+        if flight.prefetch {
+            self.prefetched_bytes.add(block.len() as u64);
+        }
+        for waiter in flight.waiters {
+            let _ = waiter.send(Some(Ok(block.clone())));
+        }
+    }
+
+    fn fail(&self, sample: &Sample, blocks: Range<u32>, room: VecDeque<Reservation>, error: Error) {
+        room.into_iter().for_each(|room| self.cache.abandon(room));
+        for index in blocks {
+            let flight = self.flights.lock().remove(&sample.key.block(index));
+            let flight = flight.unwrap_or_default();
+            for waiter in flight.waiters {
+                let _ = waiter.send((!flight.prefetch).then(|| Err(error.clone())));
+            }
+        }
+    }
+}
+
+fn stopping() -> Error {
+    Error::Unavailable("the daemon is stopping".into())
+}

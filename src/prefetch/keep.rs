@@ -1,0 +1,109 @@
+//! Keeps the plans in memory that outlives the serving process.
+//!
+//! Positions need not be current, since a plan finds its readers again by their next few reads.
+
+use super::{Item, Prefetcher, order::Order, plan::Label};
+use crate::catalog::FileId;
+use serde::{Deserialize, Serialize};
+use std::{os::unix::fs::FileExt, sync::Arc};
+use tokio::time::Instant;
+
+const RESTORE_BATCH: usize = 4096;
+const HEADER_BYTES: usize = 8 + blake3::OUT_LEN;
+
+#[derive(Serialize, Deserialize)]
+struct Kept {
+    label: Label,
+    epoch_ends: Vec<u32>,
+    items: Vec<Item>,
+    position: u32,
+}
+
+impl Prefetcher {
+    pub fn keep_plans(&self) {
+        let memory = self.memory.lock();
+        let ids: Vec<u64> = self
+            .predictors
+            .lock()
+            .plans
+            .all
+            .iter()
+            .map(|plan| plan.id)
+            .collect();
+        let mut bytes = vec![0; HEADER_BYTES];
+        for id in ids {
+            let kept = self
+                .predictors
+                .lock()
+                .plans
+                .by_id(id)
+                .filter(|p| p.is_resolved())
+                .map(|plan| Kept {
+                    label: plan.label.clone(),
+                    epoch_ends: plan.order.epoch_ends.clone(),
+                    items: plan.order.items.clone(),
+                    position: plan.low,
+                });
+            kept.map(|kept| postcard::to_io(&kept, &mut bytes).is_ok());
+        }
+        let (header, body) = bytes.split_at_mut(HEADER_BYTES);
+        header[..8].copy_from_slice(&(body.len() as u64).to_le_bytes());
+        header[8..].copy_from_slice(blake3::hash(body).as_bytes());
+        let kept = memory
+            .write_all_at(&bytes, 0)
+            .and_then(|()| memory.set_len(bytes.len() as u64));
+        if let Err(error) = kept {
+            tracing::warn!("the plans would not outlast a restart: {error}");
+        }
+    }
+
+    fn kept_plans(&self) -> Option<Vec<Kept>> {
+        let memory = self.memory.lock();
+        let mut bytes = vec![0; memory.metadata().ok()?.len() as usize];
+        memory.read_exact_at(&mut bytes, 0).ok()?;
+        let (len, rest) = bytes.split_first_chunk()?;
+        let (hash, rest) = rest.split_first_chunk()?;
+        let mut body = rest.get(..u64::from_le_bytes(*len) as usize)?;
+        (blake3::hash(body) == *hash).then_some(())?;
+        let next = || {
+            postcard::take_from_bytes(body)
+                .ok()
+                .map(|(kept, rest)| (body = rest, kept).1)
+        };
+        Some(std::iter::from_fn(next).collect())
+    }
+
+    pub(super) async fn restore_plans(self: Arc<Self>) {
+        let nodes = &self.fetcher.catalog.nodes;
+        let exists =
+            |item: &Item| item.file == FileId::NONE || nodes.checked(item.file.0.into()).is_some();
+        let mut restored = Vec::new();
+        for kept in self.kept_plans().unwrap_or_default() {
+            let mut order = Order::new(kept.epoch_ends);
+            for batch in kept
+                .items
+                .chunks(RESTORE_BATCH)
+                .take_while(|batch| batch.iter().all(exists))
+            {
+                order.extend(batch, nodes);
+                tokio::task::yield_now().await;
+            }
+            restored.push((kept.label, order, kept.position));
+        }
+        let plans = &mut self.predictors.lock().plans;
+        for (label, order, position) in restored {
+            let is_replaced = label
+                .name
+                .as_ref()
+                .is_some_and(|name| plans.by_name(label.uid, name).is_some());
+            if !is_replaced
+                && order.len() == order.full_len()
+                && let Ok(id) = plans.add(label, order, Instant::now())
+                && let Some(plan) = plans.by_id(id)
+            {
+                plan.skip_to(position);
+            }
+        }
+        self.fetcher.wake.notify_one();
+    }
+}

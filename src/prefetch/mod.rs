@@ -1,0 +1,248 @@
+//! What is wanted, and how soon: plans, passes and streams, and the loop that fetches for them.
+//!
+//! Nothing here can change what a read returns. A wrong prediction costs time only.
+
+mod bits;
+mod intake;
+mod keep;
+mod order;
+mod pass;
+mod passes;
+mod plan;
+mod plans;
+mod predictors;
+mod reads;
+mod stream;
+mod sweep;
+mod warm;
+pub mod wire;
+
+pub use intake::Receipt;
+pub use reads::Read;
+pub use warm::{WarmOptions, WarmProgress};
+
+use crate::{
+    cache::{Cache, Claim},
+    catalog::{Caller, Catalog, FileId, LONG_AGO},
+    fetch::{Fetcher, Progress, Sample},
+    pool::Pool,
+    source::Kind,
+    stats::{PassStats, PlanStats},
+};
+use parking_lot::Mutex;
+use predictors::{Predictors, Step};
+use std::{
+    fs::File,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+use sweep::Item;
+use tokio::time::Instant;
+
+const TICK: Duration = Duration::from_millis(50);
+const IDLE_TICK: Duration = Duration::from_secs(5);
+/// Steps taken before the predictors' lock is let go.
+const ROUND_STEPS: usize = 128;
+/// A pass lists this many files, and this many more for each that it has read.
+const WALK_ALLOWANCE: (u64, u64) = (200_000, 2_000);
+
+pub struct Prefetcher {
+    pub fetcher: Arc<Fetcher>,
+    predictors: Arc<Mutex<Predictors>>,
+    /// Reads that found the predictors locked. No reader waits for them.
+    inbox: Mutex<Vec<Read>>,
+    /// Holds the plans for the next serving process.
+    memory: Mutex<File>,
+    keeper: Pool,
+}
+
+impl Prefetcher {
+    /// Takes over the plans that an earlier serving process left in `memory`.
+    pub fn start(
+        catalog: Arc<Catalog>,
+        cache: Arc<Cache>,
+        bandwidth: Option<u64>,
+        memory: File,
+    ) -> Arc<Self> {
+        let predictors = Predictors::new(catalog.clone(), cache.ram_bytes(), cache.disk_bytes());
+        let predictors = Arc::new(Mutex::new(predictors));
+        let prefetcher = Arc::new(Self {
+            fetcher: Fetcher::new(catalog, cache, predictors.clone(), bandwidth),
+            predictors,
+            inbox: Mutex::default(),
+            memory: Mutex::new(memory),
+            keeper: Pool::new("keep-plans", 1),
+        });
+        tokio::spawn(prefetcher.clone().restore_plans());
+        tokio::spawn(prefetcher.clone().run());
+        prefetcher
+    }
+
+    pub fn note(&self, read: Read) {
+        let due = match self.predictors.try_lock() {
+            Some(mut predictors) => {
+                self.drain_inbox(&mut predictors) | predictors.observe(&read, Instant::now())
+            }
+            None => {
+                self.inbox.lock().push(read);
+                true
+            }
+        };
+        if due {
+            self.fetcher.wake.notify_one();
+        }
+    }
+
+    fn drain_inbox(&self, predictors: &mut Predictors) -> bool {
+        let reads = std::mem::take(&mut *self.inbox.lock());
+        let observe = |due, read| due | predictors.observe(read, Instant::now());
+        reads.iter().fold(false, observe)
+    }
+
+    async fn run(self: Arc<Self>) {
+        loop {
+            let written = self.fetcher.cache.written.notified();
+            let Some(pause) = self.round() else {
+                tokio::task::yield_now().await;
+                continue;
+            };
+            let deadline = Instant::now() + pause;
+            let deadline = self
+                .fetcher
+                .capped_until()
+                .map_or(deadline, |at| at.min(deadline));
+            tokio::select! {
+                biased;
+                () = self.fetcher.wake.notified() => {}
+                () = written, if self.fetcher.cache.is_backed_up() => {}
+                () = tokio::time::sleep_until(deadline) => {}
+            }
+        }
+    }
+
+    /// Starts what there is room for. Returns how long the next round can wait, if at all.
+    fn round(self: &Arc<Self>) -> Option<Duration> {
+        let (fetcher, now) = (&self.fetcher, Instant::now());
+        let mut predictors = self.predictors.lock();
+        self.drain_inbox(&mut predictors);
+        predictors.tick(TICK, || fetcher.cache.wasted_bytes(), now);
+        predictors.start_round(now);
+        let ended =
+            (0..ROUND_STEPS).any(|_| match predictors.next(|depth| fetcher.has_room(depth)) {
+                Step::Fetch(turn, request) => {
+                    let progress = match Sample::of(&fetcher.catalog, request.id) {
+                        Some(sample) => fetcher.prefetch(&sample, &request.want, &*predictors),
+                        None => Progress::past(&request.want),
+                    };
+                    predictors.advance(turn, progress);
+                    false
+                }
+                Step::Again => false,
+                Step::Done => true,
+            });
+        for id in predictors.confirming.new.drain(..) {
+            tokio::spawn(self.clone().confirm(id));
+        }
+        for pass in predictors
+            .passes
+            .all
+            .iter_mut()
+            .filter(|pass| pass.is_guessing(now))
+        {
+            if !std::mem::replace(&mut pass.is_walked, true) {
+                tokio::spawn(self.clone().walk(pass.root));
+            }
+        }
+        if std::mem::take(&mut predictors.plans.changed) {
+            let prefetcher = self.clone();
+            self.keeper.spawn(move || prefetcher.keep_plans());
+        }
+        fetcher.cache.plan_bytes.store(predictors.bytes(), Relaxed);
+        ended.then(|| {
+            if predictors.is_busy() {
+                TICK
+            } else {
+                IDLE_TICK
+            }
+        })
+    }
+
+    async fn confirm(self: Arc<Self>, id: FileId) {
+        let catalog = &self.fetcher.catalog;
+        let _ = catalog.confirm(id, catalog.early_horizon()).await;
+        self.predictors.lock().confirming.under_way.remove(&id);
+        self.fetcher.wake.notify_one();
+    }
+
+    /// Lists the subtree of a pass, no faster than its reads warrant and only while they go on.
+    async fn walk(self: Arc<Self>, root: FileId) {
+        let (catalog, this) = (&self.fetcher.catalog, &self);
+        let visit = |children: Vec<FileId>| async move {
+            let nodes = &catalog.nodes;
+            let files = children
+                .into_iter()
+                .filter(|&id| nodes.kind(id) == Kind::File);
+            let mut files: Vec<_> = files.map(|id| nodes.origin(id)).collect();
+            loop {
+                let Some(goes_on) = this.predictors.lock().passes.by_root(root).map(|pass| {
+                    pass.files.append(&mut files);
+                    let allowed = WALK_ALLOWANCE.0 + WALK_ALLOWANCE.1 * pass.files_read;
+                    pass.is_guessing(Instant::now()) && pass.files.len() as u64 <= allowed
+                }) else {
+                    return Ok(false);
+                };
+                if goes_on {
+                    this.fetcher.wake.notify_one();
+                    return Ok(true);
+                }
+                tokio::time::sleep(TICK * 4).await;
+            }
+        };
+        let walked = catalog.walk(root, LONG_AGO, |_| true, visit).await;
+        if let Some(pass) = self.predictors.lock().passes.by_root(root) {
+            pass.all_listed = walked.is_ok();
+        }
+    }
+
+    /// False if `uid` has no plan of that name.
+    pub fn report_position(&self, uid: u32, name: &str, position: u64) -> bool {
+        let position = u32::try_from(position).unwrap_or(u32::MAX);
+        let mut predictors = self.predictors.lock();
+        let plan = predictors.plans.by_name(uid, name);
+        let known = plan
+            .map(|plan| plan.report(position, Instant::now()))
+            .is_some();
+        self.fetcher.wake.notify_one();
+        known
+    }
+
+    pub fn forget_plan(&self, uid: u32, name: &str) {
+        let plan = self.predictors.lock().plans.remove(uid, name);
+        self.fetcher.wake.notify_one();
+        drop(plan);
+    }
+
+    /// Sends the blocks that are only in RAM to disk, as far as there is room.
+    pub fn save_ram(&self) {
+        let cache = &self.fetcher.cache;
+        for key in cache.only_in_ram() {
+            cache.persist(&key, Claim::Save, &*self.predictors.lock());
+        }
+    }
+
+    /// Users other than the operator see their own plans alone.
+    pub fn stats(&self, caller: &Caller) -> (Vec<PlanStats>, Vec<PassStats>) {
+        let (nodes, now) = (&self.fetcher.catalog.nodes, Instant::now());
+        let mut predictors = self.predictors.lock();
+        self.drain_inbox(&mut predictors);
+        let plans = predictors.plans.all.iter();
+        let plans = plans.filter(|plan| caller.is_operator || plan.label.uid == caller.uid);
+        let passes = predictors.passes.all.iter().filter(|_| caller.is_operator);
+        (
+            plans
+                .map(|plan| plan.stats(nodes, predictors.cache_bytes, now))
+                .collect(),
+            passes.map(|pass| pass.stats(nodes, now)).collect(),
+        )
+    }
+}

@@ -1,0 +1,159 @@
+//! All plans together: who shares the window, whose turn it is, and when a plan ends.
+//!
+//! Users share equally, and each user's plans share that user's part.
+
+use super::{
+    order::Order,
+    plan::{Label, Plan},
+    reads::{History, LAPSE, Read},
+};
+use crate::cache::BLOCK_BYTES;
+use anyhow::{Result, ensure};
+use foldhash::HashMap;
+use tokio::time::Instant;
+
+const MAX_PLANS_OF_USER: usize = 128;
+const MAX_PLANS: usize = 1024;
+pub const MAX_ENTRIES_OF_USER: u64 = 128 << 20;
+
+#[derive(Default)]
+pub struct Plans {
+    pub all: Vec<Plan>,
+    last_id: u64,
+    /// Set when a plan comes, goes or has been looked up.
+    pub changed: bool,
+}
+
+impl Plans {
+    /// Adds a plan whose entries are still to come. It replaces the same user's plan of its name.
+    pub fn add(&mut self, mut label: Label, order: Order, now: Instant) -> Result<u64> {
+        let uid = label.uid;
+        let is_replaced = |plan: &Plan| label.name.is_some() && plan.label.name == label.name;
+        let own = self.all.iter().filter(|plan| plan.label.uid == uid);
+        let (count, entries) = own
+            .filter(|plan| !is_replaced(plan))
+            .fold((0, 0), |(n, sum), plan| {
+                (n + 1, sum + u64::from(plan.order.full_len()))
+            });
+        ensure!(
+            count < MAX_PLANS_OF_USER && self.all.len() < MAX_PLANS,
+            "a user may have {MAX_PLANS_OF_USER} plans and a mount {MAX_PLANS}: \
+             give plans a --name, so that each replaces the last"
+        );
+        ensure!(
+            entries + u64::from(order.full_len()) <= MAX_ENTRIES_OF_USER,
+            "one user's plans may hold {MAX_ENTRIES_OF_USER} entries in all"
+        );
+        let replaced = label
+            .name
+            .as_deref()
+            .and_then(|name| self.remove(uid, name));
+        label.rotates |= replaced.as_ref().is_some_and(|old| old.label.rotates);
+        self.last_id += 1;
+        let mut plan = Plan::new(self.last_id, label, order, now);
+        if let Some(old) = replaced {
+            plan.pace = old.pace;
+            plan.pace.note(now);
+        }
+        self.all.push(plan);
+        Ok(self.last_id)
+    }
+
+    pub fn by_id(&mut self, id: u64) -> Option<&mut Plan> {
+        self.all.iter_mut().find(|plan| plan.id == id)
+    }
+
+    pub fn by_name(&mut self, uid: u32, name: &str) -> Option<&mut Plan> {
+        let is_it =
+            |plan: &&mut Plan| plan.label.uid == uid && plan.label.name.as_deref() == Some(name);
+        self.all.iter_mut().find(is_it)
+    }
+
+    pub fn remove(&mut self, uid: u32, name: &str) -> Option<Plan> {
+        let id = self.by_name(uid, name)?.id;
+        self.changed = true;
+        self.all.extract_if(.., |plan| plan.id == id).next()
+    }
+
+    /// Whether some plan's reader made `read`.
+    pub fn observe(
+        &mut self,
+        read: &Read,
+        starts_file: bool,
+        history: &History,
+        now: Instant,
+    ) -> bool {
+        let mut claimed = false;
+        for plan in &mut self.all {
+            claimed |= plan.claim(read, history, now);
+        }
+        if !claimed {
+            for plan in &mut self.all {
+                plan.see_stray(read, starts_file, now);
+            }
+        }
+        claimed
+    }
+
+    pub fn drop_lapsed(&mut self, now: Instant) {
+        let newest: HashMap<u32, u64> = self.all.iter().map(|p| (p.label.uid, p.id)).collect();
+        let before = self.all.len();
+        self.all.retain(|plan| {
+            let is_superseded = plan.label.name.is_none()
+                && plan.is_finished()
+                && newest.get(&plan.label.uid) != Some(&plan.id)
+                && !plan.pace.is_expected_back(now);
+            now - plan.pace.last < LAPSE && !is_superseded
+        });
+        self.changed |= self.all.len() != before;
+    }
+
+    /// Divides `window_bytes` for one round of prefetch.
+    pub fn start_round(&mut self, window_bytes: u64, now: Instant) {
+        let is_hungry = |plan: &Plan| plan.is_active(now) && plan.has_more_to_fetch();
+        let anyone_hungry = self.all.iter().any(is_hungry);
+        let shares = |plan: &Plan| match anyone_hungry {
+            true => plan.is_active(now) && (plan.has_more_to_fetch() || plan.holds_window()),
+            false => !plan.is_doubted(now) && !plan.is_finished(),
+        };
+        let mut plans_of_user: HashMap<u32, u64> = HashMap::default();
+        for plan in self.all.iter().filter(|plan| shares(plan)) {
+            *plans_of_user.entry(plan.label.uid).or_default() += 1;
+        }
+        let served = self
+            .all
+            .iter()
+            .filter(|plan| is_hungry(plan))
+            .map(|plan| plan.served);
+        let most_served = served.max().unwrap_or(0);
+        for plan in &mut self.all {
+            plan.settle(now);
+            let sharers = plans_of_user.get(&plan.label.uid).filter(|_| shares(plan));
+            let sharers = sharers.map(|plans| plans * plans_of_user.len() as u64);
+            plan.share = sharers.map_or(0, |sharers| (window_bytes / sharers).max(BLOCK_BYTES));
+            plan.weight = sharers.unwrap_or(MAX_PLANS as u64);
+            if anyone_hungry && sharers.is_none() && plan.holds_window() {
+                plan.release_window();
+            }
+            // A plan that was new or stalled catches up a little, not for all that it missed.
+            let catch_up = window_bytes * plans_of_user.values().sum::<u64>();
+            plan.served = plan.served.max(most_served.saturating_sub(catch_up));
+            plan.sweep.stalled = plan.is_doubted(now);
+        }
+    }
+
+    /// The plan whose turn it is.
+    pub fn turn(&self, now: Instant) -> Option<usize> {
+        let ready = self
+            .all
+            .iter()
+            .enumerate()
+            .filter(|(_, plan)| !plan.sweep.stalled);
+        let first = ready.min_by_key(|(_, plan)| (!plan.is_active(now), plan.served));
+        first.map(|(index, _)| index)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.all.iter().map(|plan| plan.order.bytes()).sum()
+    }
+}

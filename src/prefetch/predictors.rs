@@ -1,0 +1,276 @@
+//! All predictors as one: they see every read, name the next blocks to fetch, and give each
+//! cached block its next use. No I/O happens here.
+//!
+//! Streams go first, since their readers are already in the file. Then come plans, warm-ups and guesses.
+
+use super::{
+    bits::Bits,
+    passes::Passes,
+    plans::Plans,
+    reads::{History, Read, SILENCE, Spot},
+    stream::{self, Streams},
+    sweep::{Confirming, Item, Request, Sweep},
+};
+use crate::{
+    cache::{Claim, NextUse, Oracle, policy},
+    catalog::{Catalog, FileId},
+    fetch::{Depth, Progress, Want},
+};
+use std::{sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+const WARM_REQUEST_BYTES: u64 = 4 << 20;
+
+/// Files that are to be brought to disk and kept there for now.
+pub struct WarmUp {
+    pub files: Arc<[FileId]>,
+    pub members: Bits,
+    pub sweep: Sweep,
+}
+
+/// Who made a request.
+pub enum Turn {
+    Stream(stream::Turn),
+    Plan(usize),
+    WarmUp(usize),
+    Pass(usize),
+}
+
+pub enum Step {
+    Fetch(Turn, Request),
+    /// Nothing to fetch yet, but more to look at.
+    Again,
+    Done,
+}
+
+pub struct Predictors {
+    catalog: Arc<Catalog>,
+    pub plans: Plans,
+    pub passes: Passes,
+    pub warm_ups: Vec<WarmUp>,
+    streams: Streams,
+    history: History,
+    pub confirming: Confirming,
+    pub cache_bytes: u64,
+    window_bytes: u64,
+    /// Whether a plan or a stream may be using the window.
+    window_in_use: bool,
+    wasted_bytes: u64,
+    now: Instant,
+    pub last_read: Instant,
+    last_tick: Instant,
+}
+
+impl Predictors {
+    pub fn new(catalog: Arc<Catalog>, ram_bytes: u64, disk_bytes: u64) -> Self {
+        let now = Instant::now();
+        Self {
+            catalog,
+            plans: Plans::default(),
+            passes: Passes::default(),
+            warm_ups: Vec::new(),
+            streams: Streams::default(),
+            history: History::default(),
+            confirming: Confirming::default(),
+            cache_bytes: ram_bytes + disk_bytes,
+            window_bytes: policy::window_bytes(ram_bytes, disk_bytes),
+            window_in_use: false,
+            wasted_bytes: 0,
+            now,
+            last_read: now,
+            last_tick: now,
+        }
+    }
+
+    /// Returns whether a round of prefetch is due before the next tick.
+    pub fn observe(&mut self, read: &Read, now: Instant) -> bool {
+        let was_silent = now - std::mem::replace(&mut self.last_read, now) >= SILENCE;
+        self.now = now;
+        let starts_file = self
+            .history
+            .last_of(read.thread)
+            .is_none_or(|last| last.file != read.file);
+        let mut due = was_silent | self.streams.observe(read, now);
+        if self.plans.observe(read, starts_file, &self.history, now) {
+            self.passes.excuse(read.thread);
+        } else {
+            let cache = (self.cache_bytes, self.wasted_bytes);
+            let pass = self
+                .passes
+                .observe(read, starts_file, &self.catalog.nodes, cache, now);
+            due |= pass
+                .is_some_and(|pass| pass.is_guessing(now) && (!pass.is_walked || pass.can_go_on()));
+        }
+        self.history.record(read, now);
+        due || self.plans.all.iter().any(|plan| plan.can_go_on())
+    }
+
+    /// Drops what has lapsed and looks ahead for names to confirm, if `interval` has passed.
+    pub fn tick(&mut self, interval: Duration, wasted_bytes: impl Fn() -> u64, now: Instant) {
+        let elapsed = now - self.last_tick;
+        if elapsed < interval {
+            return;
+        }
+        (self.last_tick, self.wasted_bytes) = (now, wasted_bytes());
+        self.history.forget_silent(now);
+        self.plans.drop_lapsed(now);
+        self.passes.drop_lapsed(now);
+        self.streams.drop_lapsed(now);
+        for plan in &mut self.plans.all {
+            plan.measure_speed(elapsed);
+        }
+        for pass in &mut self.passes.all {
+            pass.weigh_waste(self.wasted_bytes);
+        }
+    }
+
+    pub fn start_round(&mut self, now: Instant) {
+        self.now = now;
+        let streaming = self.streams.find_active(now);
+        let planning = self
+            .plans
+            .all
+            .iter()
+            .any(|plan| !plan.is_doubted(now) && !plan.is_finished());
+        self.window_in_use = streaming || planning;
+        // The rest is for readers' own misses and for blocks on their way to disk.
+        let shared = self.window_bytes * 7 / 8 / if streaming && planning { 2 } else { 1 };
+        self.streams.share_out(shared);
+        self.plans.start_round(shared, now);
+        for plan in self.plans.all.iter_mut().filter(|plan| plan.is_active(now)) {
+            plan.confirm_ahead(&self.catalog, &mut self.confirming);
+        }
+        for warm_up in &mut self.warm_ups {
+            warm_up.sweep.stalled = false;
+        }
+        for pass in &mut self.passes.all {
+            pass.sweep.stalled = !pass.is_guessing(now);
+        }
+    }
+
+    pub fn next(&mut self, has_room: impl Fn(Depth) -> bool) -> Step {
+        let (nodes, confirming) = (&self.catalog.nodes, &mut self.confirming);
+        let step = |turn, request: Option<_>| request.map_or(Step::Again, |r| Step::Fetch(turn, r));
+        if !has_room(Depth::Deep) {
+            return Step::Done;
+        }
+        if let Some((turn, request)) = self.streams.next() {
+            return Step::Fetch(Turn::Stream(turn), request);
+        }
+        if let Some(index) = self.plans.turn(self.now) {
+            return step(
+                Turn::Plan(index),
+                self.plans.all[index].next(nodes, confirming),
+            );
+        }
+        if self.now - self.last_read < SILENCE && !has_room(Depth::Shallow) {
+            return Step::Done;
+        }
+        if let Some(index) = self
+            .warm_ups
+            .iter()
+            .position(|warm_up| !warm_up.sweep.stalled)
+        {
+            let WarmUp { files, sweep, .. } = &mut self.warm_ups[index];
+            let wanted = |at: u32| Some(Item::whole(files[at as usize]));
+            let next = sweep.next(files.len() as u32, wanted, nodes, confirming);
+            let request = next.map(|(id, blocks)| {
+                let want = Want {
+                    blocks,
+                    claim: Claim::Warm,
+                    window_bytes: 0,
+                    request_bytes: WARM_REQUEST_BYTES.min(self.window_bytes / 8),
+                    promote: false,
+                };
+                Request { id, want }
+            });
+            return step(Turn::WarmUp(index), request);
+        }
+        let ready = self
+            .passes
+            .all
+            .iter()
+            .enumerate()
+            .filter(|(_, pass)| !pass.sweep.stalled);
+        match ready.max_by_key(|(_, pass)| pass.pace.last) {
+            Some((index, _)) => step(
+                Turn::Pass(index),
+                self.passes.all[index].next(nodes, confirming),
+            ),
+            None => Step::Done,
+        }
+    }
+
+    pub fn advance(&mut self, turn: Turn, progress: Progress) {
+        match turn {
+            Turn::Stream(turn) => {
+                self.streams.advance(&turn, progress);
+                let file = self.catalog.nodes.origin(turn.id);
+                for plan in self
+                    .plans
+                    .all
+                    .iter_mut()
+                    .filter(|_| progress.fetched_bytes > 0)
+                {
+                    plan.count_read_ahead(file, progress.fetched_bytes);
+                }
+            }
+            Turn::Plan(index) => self.plans.all[index].advance(progress),
+            Turn::WarmUp(index) => drop(self.warm_ups[index].sweep.advance(progress)),
+            Turn::Pass(index) => self.passes.all[index].advance(progress),
+        }
+    }
+
+    /// Whether anything could change without a read or a request.
+    pub fn is_busy(&self) -> bool {
+        self.now - self.last_read < SILENCE * 2
+            || !self.warm_ups.is_empty()
+            || self.plans.all.iter().any(|plan| plan.is_active(self.now))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.plans.bytes() + self.passes.all.iter().map(|pass| pass.bytes()).sum::<u64>()
+    }
+}
+
+impl Oracle for Predictors {
+    fn next_use(&self, id: FileId, block: u32) -> NextUse {
+        let (nodes, now) = (&self.catalog.nodes, self.now);
+        if id == FileId::NONE {
+            return NextUse::Unknown;
+        }
+        if self.streams.will_read(id, block, now) {
+            return NextUse::Soon;
+        }
+        if nodes.is_gone(id) {
+            // Whoever still has it open can get it nowhere else.
+            return if nodes.is_held(id) {
+                NextUse::Unknown
+            } else {
+                NextUse::Never
+            };
+        }
+        let (file, blocks) = (nodes.origin(id), block..block + 1);
+        let spot = Spot { file, blocks };
+        let plans = self
+            .plans
+            .all
+            .iter()
+            .map(|plan| plan.next_use(&spot, nodes, now));
+        let passes = self
+            .passes
+            .all
+            .iter()
+            .map(|pass| pass.next_use(file, nodes, now));
+        let is_kept = self
+            .warm_ups
+            .iter()
+            .any(|warm_up| warm_up.members.contains(file.0));
+        let all = plans.chain(passes).chain(is_kept.then_some(NextUse::Kept));
+        all.max().unwrap_or(NextUse::Unknown)
+    }
+
+    fn window_bytes(&self) -> u64 {
+        self.window_bytes / if self.window_in_use { 1 } else { 2 }
+    }
+}

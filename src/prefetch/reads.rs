@@ -1,0 +1,102 @@
+//! What the predictors see of readers.
+//!
+//! The kernel's page cache hides some reads, and workers overtake each other, so all that can be
+//! relied on is that each thread goes through its own part of an order from first to last.
+
+use crate::{cache::blocks_of, catalog::FileId};
+use foldhash::HashMap;
+use std::{collections::VecDeque, ops::Range, time::Duration};
+use tokio::time::Instant;
+
+/// A reader that has been silent for this long is taken to have stopped.
+pub const SILENCE: Duration = Duration::from_secs(2);
+/// How long a plan or a pass is kept with no read of it.
+pub const LAPSE: Duration = Duration::from_secs(600);
+/// Threads that are told apart.
+pub const MAX_THREADS: usize = 4096;
+const RECENT_READS: usize = 32;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
+
+/// A read, or with no bytes an open.
+#[derive(Clone, Debug)]
+pub struct Read {
+    pub id: FileId,
+    /// The first version of the file, which stands for its name.
+    pub file: FileId,
+    pub bytes: Range<u64>,
+    pub file_bytes: u64,
+    pub thread: u32,
+    /// What had to be fetched for it that no prefetch had asked for.
+    pub fetched_bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Spot {
+    pub file: FileId,
+    pub blocks: Range<u32>,
+}
+
+impl Read {
+    pub fn spot(&self) -> Spot {
+        let (file, blocks) = (self.file, blocks_of(self.bytes.clone()));
+        Spot { file, blocks }
+    }
+}
+
+/// The last reads of each thread, and of all together.
+#[derive(Default)]
+pub struct History {
+    by_thread: HashMap<u32, (Spot, Instant)>,
+    pub recent: VecDeque<Spot>,
+}
+
+impl History {
+    pub fn last_of(&self, thread: u32) -> Option<&Spot> {
+        self.by_thread.get(&thread).map(|(spot, _)| spot)
+    }
+
+    pub fn record(&mut self, read: &Read, now: Instant) {
+        let spot = read.spot();
+        let goes_on = self.last_of(read.thread).is_some_and(|last| {
+            last.file == spot.file
+                && (last.blocks.start..=last.blocks.end).contains(&spot.blocks.start)
+        });
+        if !goes_on {
+            self.recent.truncate(RECENT_READS - 1);
+            self.recent.push_front(spot.clone());
+        }
+        if self.by_thread.len() >= MAX_THREADS {
+            self.by_thread.clear();
+        }
+        self.by_thread.insert(read.thread, (spot, now));
+    }
+
+    pub fn forget_silent(&mut self, now: Instant) {
+        self.by_thread.retain(|_, (_, at)| now - *at < SILENCE * 30);
+    }
+}
+
+/// Tells a job's pause from its end, by the pauses that it has come back from.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub last: Instant,
+    longest_pause: Duration,
+}
+
+impl Pace {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            last: now,
+            longest_pause: SHORTEST_PAUSE,
+        }
+    }
+
+    pub fn note(&mut self, now: Instant) {
+        self.longest_pause = self.longest_pause.max(now - self.last);
+        self.last = now;
+    }
+
+    pub fn is_expected_back(&self, now: Instant) -> bool {
+        now - self.last < self.longest_pause * 2
+    }
+}

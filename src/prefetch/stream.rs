@@ -1,0 +1,246 @@
+//! Read-ahead within large files, for any number of readers in each.
+//!
+//! A stream's window grows with what it has read, so a scattered read fetches only its own blocks
+//! and a stream that stops has fetched a bounded multiple of what it used.
+
+use super::{
+    reads::{Read, SILENCE},
+    sweep::Request,
+};
+use crate::{
+    cache::{BLOCK_BYTES, Claim, blocks_of},
+    catalog::FileId,
+    fetch::{Progress, Want},
+};
+use foldhash::HashMap;
+use std::{ops::Range, time::Duration};
+use tokio::time::Instant;
+
+const MIB: u64 = 1 << 20;
+const MAX_FILES: usize = 2048;
+const STREAMS_IN_FILE: usize = 64;
+/// The kernel's reads overtake each other, and skip pages that it has.
+const JITTER_BYTES: u64 = 2 * BLOCK_BYTES;
+const MAX_WINDOW_BYTES: u64 = 1 << 30;
+const MAX_REQUEST_BYTES: u64 = 4 * MIB;
+/// How far ahead blocks are brought from disk into RAM.
+const PROMOTE_BYTES: u64 = 4 * MIB;
+/// Fetched with a first read of a file's end, where Parquet and zip keep their index.
+const TAIL_BYTES: u64 = MIB;
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(30);
+
+struct Stream {
+    /// Where its next read is expected.
+    offset: u64,
+    read_bytes: u64,
+    /// Likely to go on: it began at the start of the file, or with a large read after its index.
+    eager: bool,
+    /// Blocks before these have been fetched, and brought into RAM.
+    fetched_to: u32,
+    promoted_to: u32,
+    at: Instant,
+    stalled: bool,
+}
+
+impl Stream {
+    fn new(offset: u64, eager: bool, at: Instant) -> Self {
+        Self {
+            offset,
+            read_bytes: 0,
+            eager,
+            fetched_to: 0,
+            promoted_to: 0,
+            at,
+            stalled: false,
+        }
+    }
+
+    fn window_bytes(&self, share: u64) -> u64 {
+        let read = self.read_bytes;
+        let window = match self.eager {
+            true => (read * 32).clamp(MIB, 4 * MIB).max(read * 8),
+            // The kernel reads a whole block around one page fault.
+            false => read.saturating_sub(BLOCK_BYTES * 3 / 2) * 4,
+        };
+        window.min(share).min(MAX_WINDOW_BYTES)
+    }
+
+    /// What is worth asking for now. Waiting for a good part of the window keeps requests large.
+    fn wanted(&self, size: u64, share: u64) -> Option<(Range<u32>, bool)> {
+        let window = self.window_bytes(share);
+        let due = |from: u32, bytes: u64| {
+            let end = (self.offset + bytes).min(size);
+            let blocks = from.max(blocks_of(self.offset..end).start)..blocks_of(0..end).end;
+            let enough = (bytes / 4).min(MAX_REQUEST_BYTES) / BLOCK_BYTES;
+            let is_due =
+                bytes > 0 && !blocks.is_empty() && (blocks.len() as u64 >= enough || end == size);
+            is_due.then_some(blocks)
+        };
+        let promote = due(self.promoted_to, window.min(PROMOTE_BYTES));
+        let promote = promote.map(|blocks| (blocks, true));
+        promote.or_else(|| due(self.fetched_to, window).map(|blocks| (blocks, false)))
+    }
+}
+
+struct File {
+    size: u64,
+    streams: Vec<Stream>,
+    tail_was_read: bool,
+}
+
+/// Names a stream, and what was asked for it, until the fetcher has answered.
+pub struct Turn {
+    pub id: FileId,
+    stream: usize,
+    first: u32,
+    promote: bool,
+}
+
+#[derive(Default)]
+pub struct Streams {
+    files: HashMap<FileId, File>,
+    /// Each stream's part of the window.
+    share: u64,
+    /// The files with streams that were reading ahead when this round began.
+    active: Vec<FileId>,
+}
+
+impl Streams {
+    /// Returns whether there is something to fetch for it.
+    pub fn observe(&mut self, read: &Read, now: Instant) -> bool {
+        let (bytes, size) = (&read.bytes, read.file_bytes);
+        let is_full = self.files.len() >= MAX_FILES && !self.files.contains_key(&read.id);
+        if size <= BLOCK_BYTES || is_full {
+            return false;
+        }
+        let file = self.files.entry(read.id).or_insert(File {
+            size,
+            streams: Vec::new(),
+            tail_was_read: false,
+        });
+        let distance = |stream: &Stream| stream.offset.abs_diff(bytes.start);
+        let nearest = (0..file.streams.len()).min_by_key(|&index| distance(&file.streams[index]));
+        let index = nearest.filter(|&index| distance(&file.streams[index]) <= JITTER_BYTES);
+        let index = index.unwrap_or_else(|| {
+            if file.streams.len() >= STREAMS_IN_FILE {
+                file.streams
+                    .sort_by_key(|s| std::cmp::Reverse((s.window_bytes(u64::MAX) > 0, s.at)));
+                file.streams.truncate(STREAMS_IN_FILE * 3 / 4);
+            }
+            let is_tail = bytes.start > 0 && bytes.end + BLOCK_BYTES > size;
+            if is_tail && !std::mem::replace(&mut file.tail_was_read, true) {
+                file.streams
+                    .push(Stream::new(size.saturating_sub(TAIL_BYTES), true, now));
+            }
+            let after_index = file.tail_was_read && bytes.end - bytes.start >= BLOCK_BYTES;
+            file.streams.push(Stream::new(
+                bytes.start,
+                bytes.start == 0 || after_index,
+                now,
+            ));
+            file.streams.len() - 1
+        });
+        let stream = &mut file.streams[index];
+        stream.read_bytes += bytes.end - bytes.start;
+        (stream.offset, stream.at) = (stream.offset.max(bytes.end), now);
+        if stream.offset >= size {
+            file.streams.swap_remove(index);
+        }
+        let share = self.share.max(2 * BLOCK_BYTES);
+        let wants = file
+            .streams
+            .iter()
+            .any(|s| s.at == now && s.wanted(size, share).is_some());
+        if file.streams.is_empty() {
+            self.files.remove(&read.id);
+        }
+        wants
+    }
+
+    /// Finds the streams that read ahead, and says whether there are any.
+    pub fn find_active(&mut self, now: Instant) -> bool {
+        self.active.clear();
+        for (&id, file) in &mut self.files {
+            for stream in &mut file.streams {
+                stream.stalled = now - stream.at >= SILENCE || stream.window_bytes(u64::MAX) == 0;
+            }
+            self.active
+                .extend(file.streams.iter().filter(|s| !s.stalled).map(|_| id));
+        }
+        !self.active.is_empty()
+    }
+
+    pub fn share_out(&mut self, window_bytes: u64) {
+        self.share = (window_bytes / self.active.len().max(1) as u64).max(BLOCK_BYTES);
+        self.active.dedup();
+    }
+
+    /// The stream with the least ahead of it goes first.
+    pub fn next(&mut self) -> Option<(Turn, Request)> {
+        let share = self.share;
+        let files = self
+            .active
+            .iter()
+            .filter_map(|id| Some((*id, self.files.get(id)?)));
+        let streams = files.flat_map(|(id, file)| {
+            let ready = file
+                .streams
+                .iter()
+                .enumerate()
+                .filter(|(_, stream)| !stream.stalled);
+            ready.filter_map(move |(index, s)| Some((id, index, s, s.wanted(file.size, share)?)))
+        });
+        let lead = |stream: &Stream, first: u32| {
+            (u64::from(first) * BLOCK_BYTES).saturating_sub(stream.offset)
+        };
+        let (id, stream, state, (blocks, promote)) =
+            streams.min_by_key(|(_, _, stream, (blocks, _))| lead(stream, blocks.start))?;
+        let turn = Turn {
+            id,
+            stream,
+            first: blocks.start,
+            promote,
+        };
+        let want = Want {
+            blocks,
+            claim: Claim::Ahead,
+            window_bytes: u64::MAX,
+            request_bytes: (state.window_bytes(share) / 8)
+                .clamp(2 * BLOCK_BYTES, MAX_REQUEST_BYTES),
+            promote,
+        };
+        Some((turn, Request { id, want }))
+    }
+
+    pub fn advance(&mut self, turn: &Turn, progress: Progress) {
+        let file = self.files.get_mut(&turn.id);
+        if let Some(stream) = file.and_then(|file| file.streams.get_mut(turn.stream)) {
+            let reached = turn.first.saturating_add(progress.blocks);
+            stream.stalled = progress.blocks == 0;
+            stream.fetched_to = stream.fetched_to.max(reached);
+            if turn.promote {
+                stream.promoted_to = reached;
+            }
+        }
+    }
+
+    pub fn will_read(&self, id: FileId, block: u32, now: Instant) -> bool {
+        let streams = self.files.get(&id).map_or(&[][..], |file| &file.streams);
+        streams.iter().any(|stream| {
+            let first = blocks_of(stream.offset.saturating_sub(BLOCK_BYTES)..stream.offset).start;
+            (first..stream.fetched_to).contains(&block) && now - stream.at < SILENCE
+        })
+    }
+
+    pub fn drop_lapsed(&mut self, now: Instant) {
+        let patience = if self.files.len() * 2 > MAX_FILES {
+            SILENCE
+        } else {
+            FORGOTTEN_AFTER
+        };
+        self.files.retain(|_, file| {
+            file.streams.retain(|stream| now - stream.at < patience);
+            !file.streams.is_empty()
+        });
+    }
+}

@@ -1,0 +1,244 @@
+//! Mapped memory: the RAM tier's arena, and the catalog's tables, which outlive the process.
+
+use crate::extents::{Extents, padded};
+use parking_lot::Mutex;
+use std::{
+    fs::File,
+    io,
+    ops::{Deref, DerefMut},
+    os::fd::AsRawFd,
+    slice,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+struct Mapping {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: a mapping is plain memory; the types below decide who may touch which part of it.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    fn new(len: usize, file: Option<(&File, u64)>) -> io::Result<Self> {
+        let private = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        let (flags, fd, offset) = file.map_or((private, -1, 0), |(file, offset)| {
+            (libc::MAP_SHARED, file.as_raw_fd(), offset as libc::off_t)
+        });
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: the kernel picks an unused address, so nothing that exists is touched.
+        let start = unsafe { libc::mmap(std::ptr::null_mut(), len, access, flags, fd, offset) };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let start = start.cast();
+        let mapping = Self { start, len };
+        mapping.advise(libc::MADV_DONTDUMP);
+        Ok(mapping)
+    }
+
+    fn advise(&self, advice: libc::c_int) {
+        // SAFETY: the range is this mapping, and no advice given here changes its content.
+        unsafe { libc::madvise(self.start.cast(), self.len, advice) };
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: every borrow of this memory is tied to an owner of the mapping.
+        unsafe { libc::munmap(self.start.cast(), self.len) };
+    }
+}
+
+/// A fixed amount of memory, lent out in page-aligned buffers. It cannot grow, which is what makes
+/// the RAM limit hard.
+pub struct Arena {
+    mapping: Mapping,
+    extents: Mutex<Extents>,
+}
+
+/// Part of an [`Arena`], which gets it back on drop. Its first content is arbitrary.
+pub struct Buffer {
+    arena: Arc<Arena>,
+    offset: usize,
+    len: usize,
+}
+
+impl Arena {
+    pub fn new(bytes: u64) -> io::Result<Arc<Self>> {
+        let mapping = Mapping::new(padded(bytes) as usize, None)?;
+        mapping.advise(libc::MADV_HUGEPAGE);
+        let extents = Mutex::new(Extents::new(padded(bytes), u64::MAX));
+        Ok(Arc::new(Self { mapping, extents }))
+    }
+
+    pub fn allocate(self: &Arc<Self>, len: u32) -> Option<Buffer> {
+        let offset = self.extents.lock().allocate(len.into())?;
+        Some(Buffer {
+            arena: self.clone(),
+            offset: offset as usize,
+            len: len as usize,
+        })
+    }
+
+    pub fn free_bytes(&self) -> u64 {
+        self.extents.lock().free_bytes()
+    }
+
+    pub fn size(&self) -> u64 {
+        self.mapping.len as u64
+    }
+}
+
+impl Buffer {
+    /// The buffer and its padding, for direct I/O.
+    pub fn pages(&self) -> &[u8] {
+        // SAFETY: the allocator gave this range of the mapping to this buffer alone.
+        unsafe { slice::from_raw_parts(self.start(), padded(self.len as u64) as usize) }
+    }
+
+    pub fn pages_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `pages`, and `self` is borrowed exclusively.
+        unsafe { slice::from_raw_parts_mut(self.start(), padded(self.len as u64) as usize) }
+    }
+
+    /// Gives the buffer's pages back to the system until they are next written.
+    pub fn release_pages(&mut self) {
+        // Otherwise the kernel would fill the hole again to make a huge page.
+        self.arena.mapping.advise(libc::MADV_NOHUGEPAGE);
+        let pages = self.pages_mut();
+        // SAFETY: this only zeroes memory that is borrowed exclusively. Where the system's pages
+        // are larger than the allocator's unit the range would be rounded up, so it is left alone.
+        unsafe {
+            let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            let whole = pages.len() / page * page;
+            libc::madvise(pages.as_mut_ptr().cast(), whole, libc::MADV_DONTNEED)
+        };
+    }
+
+    fn start(&self) -> *mut u8 {
+        self.arena.mapping.start.wrapping_add(self.offset)
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+    fn deref(&self) -> &[u8] {
+        &self.pages()[..self.len]
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let len = self.len;
+        &mut self.pages_mut()[..len]
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let mut extents = self.arena.extents.lock();
+        extents.free(self.offset as u64, self.len as u64);
+    }
+}
+
+const CHUNK_BYTES: usize = 48 << 20;
+const MAX_CHUNKS: usize = 2048;
+const WORD_BYTES: usize = size_of::<u64>();
+
+/// Two tables that only grow, in one file that another process can take over: words, and a log of
+/// byte strings that never change once appended. The tables take the file's chunks in turn.
+pub struct SharedTables {
+    file: File,
+    chunks: Box<[OnceLock<Mapping>]>,
+    growing: Mutex<()>,
+}
+
+impl SharedTables {
+    /// The file must be empty or made by this type, and in use by no other process.
+    pub fn open(file: File) -> io::Result<Self> {
+        let chunks = file.metadata()?.len() as usize / CHUNK_BYTES;
+        let tables = Self {
+            file,
+            chunks: (0..MAX_CHUNKS).map(|_| OnceLock::new()).collect(),
+            growing: Mutex::new(()),
+        };
+        for index in 0..chunks.max(2) {
+            tables.map(index)?;
+        }
+        Ok(tables)
+    }
+
+    /// Makes `words` valid up to this index.
+    pub fn grow_words(&self, index: usize) -> io::Result<()> {
+        let _growing = self.growing.lock();
+        self.map(index * WORD_BYTES / CHUNK_BYTES * 2).map(drop)
+    }
+
+    /// The `row`th group of `N` words. `N` must divide a chunk.
+    pub fn words<const N: usize>(&self, row: usize) -> &[AtomicU64; N] {
+        const { assert!(CHUNK_BYTES.is_multiple_of(N * WORD_BYTES)) };
+        let at = row * N * WORD_BYTES;
+        let chunk = self.chunk(at / CHUNK_BYTES * 2);
+        // SAFETY: aligned, inside the chunk, and word chunks are only ever seen as atomics.
+        unsafe { &*chunk.start.add(at % CHUNK_BYTES).cast() }
+    }
+
+    /// Adds `bytes` to the log, and returns where they are, which is never 0.
+    pub fn append(&self, bytes: &[u8]) -> io::Result<u64> {
+        assert!(bytes.len() <= CHUNK_BYTES);
+        let _growing = self.growing.lock();
+        let mut at = (self.log_len() as usize).max(WORD_BYTES);
+        if at % CHUNK_BYTES + bytes.len() > CHUNK_BYTES {
+            at = at.next_multiple_of(CHUNK_BYTES);
+        }
+        let chunk = self.map(at / CHUNK_BYTES * 2 + 1)?;
+        // SAFETY: inside the chunk and past the log's end, which `bytes` lends to nobody.
+        unsafe {
+            let to = chunk.start.add(at % CHUNK_BYTES);
+            std::ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len());
+        }
+        let end = (at + bytes.len()) as u64;
+        self.log_end().store(end, Ordering::Release);
+        Ok(at as u64)
+    }
+
+    pub fn bytes(&self, at: u64, len: usize) -> &[u8] {
+        let (at, end) = (at as usize, self.log_len() as usize);
+        assert!(at >= WORD_BYTES && at + len <= end && at % CHUNK_BYTES + len <= CHUNK_BYTES);
+        let chunk = self.chunk(at / CHUNK_BYTES * 2 + 1);
+        // SAFETY: inside the chunk and before the log's end, so never written again.
+        unsafe { slice::from_raw_parts(chunk.start.add(at % CHUNK_BYTES), len) }
+    }
+
+    pub fn log_len(&self) -> u64 {
+        self.log_end().load(Ordering::Acquire)
+    }
+
+    fn log_end(&self) -> &AtomicU64 {
+        // SAFETY: the log's first word is aligned, and only ever seen as this atomic.
+        unsafe { &*self.chunk(1).start.cast() }
+    }
+
+    fn chunk(&self, index: usize) -> &Mapping {
+        self.chunks[index].get().expect("a chunk is mapped first")
+    }
+
+    fn map(&self, index: usize) -> io::Result<&Mapping> {
+        let chunk = self.chunks.get(index).ok_or(io::ErrorKind::OutOfMemory)?;
+        if let Some(mapping) = chunk.get() {
+            return Ok(mapping);
+        }
+        let offset = (index * CHUNK_BYTES) as u64;
+        if self.file.metadata()?.len() <= offset {
+            self.file.set_len(offset + CHUNK_BYTES as u64)?;
+        }
+        let mapping = Mapping::new(CHUNK_BYTES, Some((&self.file, offset)))?;
+        Ok(chunk.get_or_init(|| mapping))
+    }
+}
