@@ -4,6 +4,7 @@
 //! `docs/architecture.md` gives the layers; each uses only those below it.
 #![deny(unsafe_code)]
 
+pub mod bench;
 pub mod cache;
 pub mod catalog;
 pub mod cli;

@@ -2,6 +2,8 @@
 //!
 //! Every failure ends here, as one line on standard error and a non-zero exit.
 
+mod bench;
+mod demo;
 mod evict;
 mod mount;
 mod place;
@@ -49,6 +51,8 @@ enum Command {
     Refresh(refresh::Args),
     Snapshot(snapshot::Args),
     Stats(stats::Args),
+    Bench(bench::Args),
+    Demo(demo::Args),
     #[command(hide = true)]
     Testbed(testbed::Args),
 }
@@ -67,6 +71,8 @@ impl Command {
             Self::Refresh(args) => refresh::run(args),
             Self::Snapshot(args) => snapshot::run(args),
             Self::Stats(args) => stats::run(args),
+            Self::Bench(args) => bench::run(args),
+            Self::Demo(args) => demo::run(args),
             Self::Testbed(args) => testbed::run(args),
         }
     }

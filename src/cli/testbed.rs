@@ -2,7 +2,6 @@
 
 use crate::testbed::Testbed;
 use anyhow::Context;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::{io, path::PathBuf, process::ExitCode};
 
 /// Serve an empty bucket on loopback, print its endpoint, and stop when standard input closes
@@ -14,9 +13,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    // Each hung request holds a connection.
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     let testbed = Testbed::start().context("cannot start the testbed")?;
     let mount = |path: PathBuf| {
         testbed

@@ -23,6 +23,7 @@ pub use faults::Faults;
 pub use link::Link;
 pub use series::Series;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use parking_lot::{Mutex, RwLock};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::{io, path::Path, process::Command, sync::Arc, time::Instant};
@@ -72,6 +73,9 @@ struct State {
 
 impl Testbed {
     pub fn start() -> io::Result<Self> {
+        // Each hung request holds a connection.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         let state = Arc::new(State {
             store: RwLock::default(),
             clock: clock::Clock::new()?,

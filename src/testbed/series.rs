@@ -58,8 +58,13 @@ impl Series {
         order
     }
 
+    /// The index that a sample's name holds.
+    pub fn index_in(key: &str) -> Option<u64> {
+        key.strip_suffix(".bin")?.rsplit_once('_')?.1.parse().ok()
+    }
+
     pub(super) fn index_of(&self, key: &str) -> Option<u64> {
-        let index = key.strip_suffix(".bin")?.rsplit_once('_')?.1.parse().ok()?;
+        let index = Self::index_in(key)?;
         (index < self.count && self.key(index) == key).then_some(index)
     }
 
