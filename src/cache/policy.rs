@@ -90,11 +90,39 @@ pub fn victim(claim: Claim, candidates: impl Iterator<Item = Candidate>) -> Opti
         .map(|c| c.entry)
 }
 
-/// The most RAM that blocks passing through may take. It is small beside the cache, since it is
-/// lost to residents, and large enough to keep a link busy.
-pub fn window_bytes(ram_bytes: u64, disk_bytes: u64) -> u64 {
-    let share = (ram_bytes + disk_bytes) / 32;
-    share.clamp(16 << 20, 4 << 30).min(ram_bytes / 2)
+/// The RAM that blocks passing through may take. Each byte of it is lost to residents and so
+/// fetched again every epoch, which is why it is no larger than it takes to keep the link busy.
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    pub bytes: u64,
+    pub least: u64,
+    pub most: u64,
+}
+
+impl Window {
+    pub fn new(ram_bytes: u64, disk_bytes: u64) -> Self {
+        let share = |part: u64, floor: u64| {
+            ((ram_bytes + disk_bytes) / part)
+                .clamp(floor, 4 << 30)
+                .min(ram_bytes / 2)
+        };
+        let (least, most) = (share(128, 5 << 20), share(32, 16 << 20));
+        Self {
+            bytes: most,
+            least,
+            most,
+        }
+    }
+
+    /// Grows while readers wait beside a link with room, and shrinks while the link is full.
+    pub fn adapt(&mut self, readers_waited: bool, link_is_full: bool) {
+        self.bytes = match (link_is_full, readers_waited) {
+            (true, _) => self.bytes - self.bytes / 16,
+            (false, true) => self.bytes + self.bytes / 8,
+            (false, false) => self.bytes,
+        }
+        .clamp(self.least, self.most);
+    }
 }
 
 #[cfg(test)]

@@ -49,6 +49,10 @@ impl Fetcher {
         self.link.lock().capped_until(Instant::now())
     }
 
+    pub fn link_is_full(&self) -> bool {
+        self.link.lock().is_full(Instant::now())
+    }
+
     pub fn is_busy(&self) -> bool {
         !self.flights.lock().is_empty() || self.capped_until().is_some()
     }

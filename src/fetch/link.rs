@@ -11,6 +11,8 @@ const MIN_REQUESTS: usize = 4;
 const FIRST_REQUESTS: usize = 32;
 /// What one connection is assumed to carry at least, in bytes a second.
 const CONNECTION_RATE: f64 = 50e6;
+/// Requests that take this many times their unloaded duration are queueing.
+const FULL_STRETCH: f64 = 1.3;
 /// The best rate of this period and of the one before counts.
 const RATE_PERIOD: Duration = Duration::from_secs(1);
 /// A source that throttles more than this share of requests gets fewer of them. A few refusals
@@ -43,6 +45,7 @@ pub struct Link {
     /// The best delivery rates, in bytes a second, of the period that began then and the one before.
     rates: (Instant, [f64; 2]),
     request_bytes: f64,
+    request_seconds: f64,
     /// Seconds to the first byte: smoothed, and the least that the smoothed value has been.
     latency: Option<(f64, f64)>,
     /// What throttling has left of `max_requests`.
@@ -63,6 +66,7 @@ impl Link {
             delivered: 0,
             rates: (now, [0.0; 2]),
             request_bytes: 0.0,
+            request_seconds: 0.0,
             latency: None,
             tolerated: max_requests,
             sample: (0, 0),
@@ -85,6 +89,17 @@ impl Link {
     /// The most that one request should ask for, so that the cap is kept smoothly.
     pub fn max_request_bytes(&self) -> u64 {
         self.cap.map_or(u64::MAX, |cap| cap / 50)
+    }
+
+    /// Whether requests are queueing, so that more of them would bring no more bytes.
+    pub fn is_full(&self, now: Instant) -> bool {
+        let queues =
+            |(_, latency)| self.request_seconds > self.unloaded_seconds(latency) * FULL_STRETCH;
+        self.capped_until(now).is_some() || (self.in_flight > 0 && self.latency.is_some_and(queues))
+    }
+
+    fn unloaded_seconds(&self, latency: f64) -> f64 {
+        latency + self.request_bytes / CONNECTION_RATE
     }
 
     pub fn peak(&self) -> usize {
@@ -139,6 +154,7 @@ impl Link {
         };
         self.request_bytes += (bytes as f64 - self.request_bytes) * weight;
         let seconds = (now - ticket.started).as_secs_f64().max(1e-4);
+        self.request_seconds += (seconds - self.request_seconds) * weight;
         let rate = (self.delivered - ticket.delivered_before) as f64 / seconds;
         let (since, [current, before]) = &mut self.rates;
         if now - *since >= RATE_PERIOD {
@@ -157,7 +173,7 @@ impl Link {
         let Some((_, latency)) = self.latency.filter(|_| now - since < RATE_PERIOD * 4) else {
             return FIRST_REQUESTS.min(self.tolerated);
         };
-        let duration = latency + self.request_bytes / CONNECTION_RATE;
+        let duration = self.unloaded_seconds(latency);
         let needed = current.max(before) / self.request_bytes.max(1.0) * duration;
         let gain = match depth {
             Depth::Deep => 2.5,

@@ -244,10 +244,7 @@ impl Filesystem for Adapter {
             .vfs
             .read(file_id!(self, ino, reply), offset, len, request.pid())
         {
-            Outcome::Now(data, read) => {
-                send_data(reply, &data);
-                self.vfs.answered(read);
-            }
+            Outcome::Now(data) => send_data(reply, &data),
             Outcome::Later(data) => self.later(request, data, |data| match data {
                 Ok(data) => send_data(reply, &data),
                 Err(errno) => reply.error(errno),
@@ -381,11 +378,11 @@ impl Filesystem for Adapter {
                     .receive(id, uid, caller, frame, |answer| reply.ioctl(0, &answer));
             }
             (kind, _) => {
-                reply.error(Errno::ENOTTY);
                 // Python asks each file that it opens whether it is a terminal.
                 if kind == Kind::File {
                     self.vfs.opened(id, request.pid());
                 }
+                reply.error(Errno::ENOTTY);
             }
         }
     }

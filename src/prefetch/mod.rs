@@ -125,7 +125,7 @@ impl Prefetcher {
         let (fetcher, now) = (&self.fetcher, Instant::now());
         let mut predictors = self.predictors.lock();
         self.drain_inbox(&mut predictors);
-        predictors.tick(TICK, || fetcher.cache.wasted_bytes(), now);
+        predictors.tick(TICK, fetcher, now);
         predictors.start_round(now);
         let ended =
             (0..ROUND_STEPS).any(|_| match predictors.next(|depth| fetcher.has_room(depth)) {

@@ -105,7 +105,8 @@ impl Pass {
         }
         let is_new = self.read.insert(read.file.0);
         // A thread that reads several files in turns comes back to the middle of each.
-        if !is_new && !(starts_file && read.bytes.start == 0) {
+        let is_reopened = starts_file && read.bytes.start == 0;
+        if !(is_new || is_reopened) {
             return;
         }
         self.files_read += u64::from(is_new);

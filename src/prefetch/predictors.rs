@@ -12,9 +12,9 @@ use super::{
     sweep::{Confirming, Item, Request, Sweep},
 };
 use crate::{
-    cache::{Claim, NextUse, Oracle, policy},
+    cache::{Claim, NextUse, Oracle, policy::Window},
     catalog::{Catalog, FileId},
-    fetch::{Depth, Progress, Want},
+    fetch::{Depth, Fetcher, Progress, Want},
 };
 use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
@@ -52,9 +52,11 @@ pub struct Predictors {
     history: History,
     pub confirming: Confirming,
     pub cache_bytes: u64,
+    /// What plans need.
+    window: Window,
+    /// What plans and streams have in this round.
     window_bytes: u64,
-    /// Whether a plan or a stream may be using the window.
-    window_in_use: bool,
+    planned_read_waited: bool,
     wasted_bytes: u64,
     now: Instant,
     pub last_read: Instant,
@@ -63,7 +65,7 @@ pub struct Predictors {
 
 impl Predictors {
     pub fn new(catalog: Arc<Catalog>, ram_bytes: u64, disk_bytes: u64) -> Self {
-        let now = Instant::now();
+        let (now, window) = (Instant::now(), Window::new(ram_bytes, disk_bytes));
         Self {
             catalog,
             plans: Plans::default(),
@@ -73,8 +75,9 @@ impl Predictors {
             history: History::default(),
             confirming: Confirming::default(),
             cache_bytes: ram_bytes + disk_bytes,
-            window_bytes: policy::window_bytes(ram_bytes, disk_bytes),
-            window_in_use: false,
+            window,
+            window_bytes: window.least,
+            planned_read_waited: false,
             wasted_bytes: 0,
             now,
             last_read: now,
@@ -93,6 +96,7 @@ impl Predictors {
         let mut due = was_silent | self.streams.observe(read, now);
         if self.plans.observe(read, starts_file, &self.history, now) {
             self.passes.excuse(read.thread);
+            self.planned_read_waited |= read.waits_for_source;
         } else {
             let cache = (self.cache_bytes, self.wasted_bytes);
             let pass = self
@@ -105,13 +109,17 @@ impl Predictors {
         due || self.plans.all.iter().any(|plan| plan.can_go_on())
     }
 
-    /// Drops what has lapsed and looks ahead for names to confirm, if `interval` has passed.
-    pub fn tick(&mut self, interval: Duration, wasted_bytes: impl Fn() -> u64, now: Instant) {
+    /// Drops what has lapsed and takes measurements, if `interval` has passed.
+    pub fn tick(&mut self, interval: Duration, fetcher: &Fetcher, now: Instant) {
         let elapsed = now - self.last_tick;
         if elapsed < interval {
             return;
         }
-        (self.last_tick, self.wasted_bytes) = (now, wasted_bytes());
+        (self.last_tick, self.wasted_bytes) = (now, fetcher.cache.wasted_bytes());
+        self.window.adapt(
+            std::mem::take(&mut self.planned_read_waited),
+            fetcher.link_is_full(),
+        );
         self.history.forget_silent(now);
         self.plans.drop_lapsed(now);
         self.passes.drop_lapsed(now);
@@ -132,7 +140,11 @@ impl Predictors {
             .all
             .iter()
             .any(|plan| !plan.is_doubted(now) && !plan.is_finished());
-        self.window_in_use = streaming || planning;
+        self.window_bytes = match (streaming, planning) {
+            (true, _) => self.window.most,
+            (false, true) => self.window.bytes,
+            (false, false) => self.window.least,
+        };
         // The rest is for readers' own misses and for blocks on their way to disk.
         let shared = self.window_bytes * 7 / 8 / if streaming && planning { 2 } else { 1 };
         self.streams.share_out(shared);
@@ -179,7 +191,7 @@ impl Predictors {
                     blocks,
                     claim: Claim::Warm,
                     window_bytes: 0,
-                    request_bytes: WARM_REQUEST_BYTES.min(self.window_bytes / 8),
+                    request_bytes: WARM_REQUEST_BYTES.min(self.window.most / 8),
                     promote: false,
                 };
                 Request { id, want }
@@ -271,6 +283,6 @@ impl Oracle for Predictors {
     }
 
     fn window_bytes(&self) -> u64 {
-        self.window_bytes / if self.window_in_use { 1 } else { 2 }
+        self.window_bytes
     }
 }

@@ -28,6 +28,7 @@ pub struct Read {
     pub thread: u32,
     /// What had to be fetched for it that no prefetch had asked for.
     pub fetched_bytes: u64,
+    pub waits_for_source: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

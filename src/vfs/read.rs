@@ -39,9 +39,18 @@ impl Data {
 }
 
 pub enum Outcome {
-    /// The predictors hear of the read through [`Vfs::answered`], so that the reader need not wait for them.
-    Now(Data, Option<Read>),
+    Now(Data),
     Later(BoxFuture<'static, Result<Data>>),
+}
+
+impl Outcome {
+    /// The bytes, for a caller that can wait.
+    pub async fn finish(self) -> Result<Data> {
+        match self {
+            Self::Now(data) => Ok(data),
+            Self::Later(data) => data.await,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -114,7 +123,7 @@ impl Vfs {
         let size = sample.attrs.size;
         let bytes = wanted.start.min(size)..wanted.end.min(size);
         if bytes.is_empty() {
-            return Outcome::Now(Data::default(), None);
+            return Outcome::Now(Data::default());
         }
         let mut slowest = Tier::Ram;
         let cached = blocks_of(bytes.clone()).map(|index| {
@@ -130,12 +139,15 @@ impl Vfs {
         {
             self.reads.count(Some(slowest), &bytes);
             let blocks = blocks.into_iter().flatten().collect();
-            return Outcome::Now(Data { blocks, bytes }, Some(read));
+            // Before the reply, or the reader's next read could overtake this one.
+            self.prefetcher.note(read);
+            return Outcome::Now(Data { blocks, bytes });
         }
         let demand = self
             .fetcher
             .demand(&sample, blocks_of(bytes.clone()).start, blocks);
-        read.fetched_bytes = demand.fetched_bytes;
+        (read.fetched_bytes, read.waits_for_source) =
+            (demand.fetched_bytes, demand.waits_for_source);
         self.prefetcher.note(read);
         let (vfs, start) = (self.clone(), Instant::now());
         let later = async move {
@@ -159,7 +171,8 @@ impl Vfs {
                 .is_some_and(|(now, _)| now != sample.binding);
             if was_rebound && version < MAX_VERSIONS {
                 return vfs
-                    .finish(vfs.read_version(id, wanted, thread, version + 1))
+                    .read_version(id, wanted, thread, version + 1)
+                    .finish()
                     .await;
             }
             vfs.reads.errors.add(1);
@@ -170,21 +183,6 @@ impl Vfs {
             Err(error)
         };
         Outcome::Later(later.boxed())
-    }
-
-    pub fn answered(&self, read: Option<Read>) {
-        read.into_iter().for_each(|read| self.prefetcher.note(read));
-    }
-
-    /// The bytes of a read, for a caller that can wait.
-    pub async fn finish(&self, outcome: Outcome) -> Result<Data> {
-        match outcome {
-            Outcome::Now(data, read) => {
-                self.answered(read);
-                Ok(data)
-            }
-            Outcome::Later(data) => data.await,
-        }
     }
 
     /// Notes that `id` has been opened, which is all that shows of a read from the page cache.
@@ -204,6 +202,7 @@ impl Vfs {
                 thread
             },
             fetched_bytes: 0,
+            waits_for_source: false,
         }
     }
 }
