@@ -14,6 +14,7 @@ pub mod daemon;
 pub mod extents;
 pub mod fetch;
 pub mod fuse;
+pub mod metrics;
 pub mod pool;
 pub mod prefetch;
 pub mod source;

@@ -15,6 +15,7 @@ mod stats;
 mod testbed;
 mod umount;
 mod warm;
+mod watch;
 
 use crate::text::one_line;
 use clap::{Parser, error::ErrorKind};

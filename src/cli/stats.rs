@@ -12,9 +12,15 @@ pub struct Args {
     /// Print everything as one JSON object
     #[arg(long)]
     json: bool,
+    /// Show every second whether readers wait for data, and why
+    #[arg(long)]
+    watch: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if args.watch {
+        return super::watch::run(&args.mountpoint, args.json);
+    }
     let stats = Client::open(&args.mountpoint)?.stats()?;
     match args.json {
         true => super::print(serde_json::to_string_pretty(&stats)?)?,
@@ -23,7 +29,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn percent(part: u64, whole: u64) -> String {
+pub(super) fn percent(part: u64, whole: u64) -> String {
     format!("{:.0}%", part as f64 * 100.0 / whole.max(1) as f64)
 }
 

@@ -10,7 +10,11 @@ pub mod units;
 pub use flags::Flags;
 
 use crate::source::Access;
-use std::{path::PathBuf, time::Duration};
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
 
 pub const MIN_RAM_BYTES: u64 = 8 << 20;
 
@@ -33,6 +37,10 @@ pub struct Settings {
     /// Where a background mount logs [default: aicache.log in the cache directory]
     #[arg(long, value_name = "FILE")]
     pub log_file: Option<PathBuf>,
+
+    /// Serve Prometheus metrics at IP:PORT, or at PORT on loopback
+    #[arg(long, value_name = "ADDRESS", value_parser = listen_address)]
+    pub metrics: Option<SocketAddr>,
 
     /// Where the disk tier lives; use local NVMe [default: under /var/cache or ~/.cache]
     #[arg(long, value_name = "DIR", help_heading = CACHE)]
@@ -130,6 +138,20 @@ fn lifetime(text: &str) -> Result<Lifetime, String> {
     }
     let duration = units::duration(text).map_err(|why| format!("{why}, or `indefinite`"))?;
     Ok(Lifetime(Some(duration)))
+}
+
+fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim().to_lowercase();
+    let on_loopback = text
+        .strip_prefix("localhost:")
+        .unwrap_or(&text)
+        .parse::<u16>();
+    let on_loopback = on_loopback.map(|port| (Ipv4Addr::LOCALHOST, port).into());
+    let address = on_loopback.or_else(|_| text.parse::<SocketAddr>()).ok();
+    let forms = "expected a port for loopback only, as in 9477, or an address, as in 0.0.0.0:9477";
+    address
+        .filter(|address| address.port() > 0)
+        .ok_or(forms.into())
 }
 
 fn ram_size(text: &str) -> Result<u64, String> {

@@ -24,7 +24,7 @@ pub enum Order {
     Reach {
         check: bool,
     },
-    /// Open the cache. Comes with the catalog, the plans, and locks to hold.
+    /// Open the cache. Comes with the catalog, the plans, locks to hold, and any metrics socket.
     Open,
     /// Answer the kernel. Comes with the device and the journal.
     Serve {

@@ -8,6 +8,7 @@ use super::link::{Link, Order, Report};
 use crate::{
     config::Settings,
     fuse::{self, Adapter, session::Connection},
+    metrics,
     source::{Access, Location, Source},
     sys::process,
     vfs::{Memory, Options, Ownership, Vfs},
@@ -66,12 +67,18 @@ fn serve(settings: &Settings, link: &Arc<Link>) -> Result<Infallible> {
     }
     link.send(&Report::Done, &[])?;
 
-    let Some((Order::Open, descriptors)) = link.receive() else {
+    let Some((Order::Open, mut descriptors)) = link.receive() else {
         bail!("expected to be told to open the cache");
     };
+    let listener = settings.metrics.and_then(|_| descriptors.pop());
     let [catalog, plans, _cache_lock, _marks] = files(descriptors)?;
     let memory = Memory { catalog, plans };
     let vfs = runtime.block_on(Vfs::open(source, options(settings, &location)?, memory))?;
+    if let Some(listener) = listener {
+        let (vfs, _entered) = (vfs.clone(), runtime.enter());
+        let point = settings.mountpoint.clone().unwrap_or_default();
+        metrics::serve(listener.into(), point, move || vfs.stats())?;
+    }
     link.send(&Report::Done, &[])?;
 
     let Some((Order::Serve { init, first }, descriptors)) = link.receive() else {

@@ -25,6 +25,7 @@ use nix::sys::{
 use std::{
     convert::Infallible,
     fs::File,
+    net::TcpListener,
     os::fd::AsFd,
     path::Path,
     rc::Rc,
@@ -52,6 +53,8 @@ pub struct Supervisor {
     watch: Watch,
     catalog: File,
     plans: File,
+    /// Held here so that the port stays open, and ours, between two serving processes.
+    metrics: Option<TcpListener>,
     cache: CacheDir,
     marks: Rc<Marks>,
 }
@@ -95,6 +98,11 @@ impl Supervisor {
         let turn = marks.take_turn(Mark::Mounting, START_PATIENCE)?;
         ensure!(turn, "it is busy: another mount is being made there");
         mount_point::vacate(&setup.point, &marks)?;
+        let listen = |address| {
+            TcpListener::bind(address)
+                .with_context(|| format!("--metrics cannot listen on {address}"))
+        };
+        let metrics = setup.settings.metrics.map(listen).transpose()?;
         let program = Program::current()?;
         std::env::set_current_dir("/")?;
         let cache = setup.lock_cache()?;
@@ -122,6 +130,7 @@ impl Supervisor {
             program,
             catalog: shared_memory("aicache-catalog")?,
             plans: shared_memory("aicache-plans")?,
+            metrics,
             cache,
             marks,
         };
@@ -261,7 +270,9 @@ impl Supervisor {
     fn open_cache(&mut self, worker: &mut Worker) -> Result<()> {
         let memory = [self.catalog.as_fd(), self.plans.as_fd()];
         let locks = [self.cache.lock.as_fd(), self.marks.as_fd()];
-        worker.tell(&Order::Open, &[memory, locks].concat());
+        let mut with = [memory, locks].concat();
+        with.extend(self.metrics.as_ref().map(AsFd::as_fd));
+        worker.tell(&Order::Open, &with);
         self.watch.reply(worker, CACHE_PATIENCE)
     }
 

@@ -5,6 +5,7 @@ mod crash;
 pub mod harness;
 mod lifecycle;
 pub mod mapping;
+mod monitoring;
 pub mod processes;
 mod sources;
 mod testbed;

@@ -10,9 +10,14 @@ import os
 from pathlib import Path
 
 from .. import reach, rig
-from . import same, speed
+from . import monitoring, same, speed
 
-GROUPS = {"speed": speed.CASES, "loaders": same.LOADERS, "formats": same.FORMATS}
+GROUPS = {
+    "speed": speed.CASES,
+    "loaders": same.LOADERS,
+    "formats": same.FORMATS,
+    "monitoring": monitoring.CASES,
+}
 
 
 def main() -> int:
