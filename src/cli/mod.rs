@@ -4,8 +4,11 @@
 
 mod bench;
 mod demo;
+mod doctor;
 mod evict;
+mod helper;
 mod mount;
+mod packaging;
 mod place;
 mod plan;
 mod refresh;
@@ -41,11 +44,16 @@ enum Command {
     Mount(mount::Args),
     /// Unmount, and return once the cache is saved and free for the next mount
     Umount(umount::Args),
+    Doctor(doctor::Args),
     #[command(hide = true)]
     Supervise(mount::SuperviseArgs),
     #[command(hide = true)]
     Serve(crate::config::Flags),
     Plan(plan::Args),
+    #[command(hide = true)]
+    Manual(packaging::ManualArgs),
+    #[command(hide = true)]
+    Setting(packaging::SettingArgs),
     Run(run::Args),
     Warm(warm::Args),
     Evict(evict::Args),
@@ -63,9 +71,12 @@ impl Command {
         match self {
             Self::Mount(args) => mount::run(args),
             Self::Umount(args) => umount::run(args),
+            Self::Doctor(args) => doctor::run(args),
             Self::Supervise(args) => mount::supervise(args),
             Self::Serve(flags) => mount::serve(&flags),
             Self::Plan(args) => plan::run(args),
+            Self::Manual(args) => packaging::manual(args),
+            Self::Setting(args) => packaging::setting(args),
             Self::Run(args) => run::run(args),
             Self::Warm(args) => warm::run(args),
             Self::Evict(args) => evict::run(args),
@@ -80,15 +91,19 @@ impl Command {
 }
 
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
+    let parsed = match helper::Helper::invoked() {
+        Some(helper) => helper.map(helper::Helper::run),
+        None => Cli::try_parse().map(|cli| cli.command.run()),
+    };
+    let result = match parsed {
+        Ok(result) => result,
         Err(error) if is_help(&error) => error.exit(),
         Err(error) => {
             complain(usage_line(&error));
             return ExitCode::from(USAGE_ERROR);
         }
     };
-    match cli.command.run() {
+    match result {
         Ok(code) => code,
         Err(error) if error.is::<OutputClosed>() => ExitCode::SUCCESS,
         Err(error) => {

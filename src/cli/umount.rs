@@ -7,11 +7,11 @@ use std::{path::PathBuf, process::ExitCode};
 #[derive(clap::Args)]
 pub struct Args {
     /// Where the dataset is mounted
-    mountpoint: PathBuf,
+    pub mountpoint: PathBuf,
 
     /// Unmount even if busy; the cache is then saved when the last reader leaves
     #[arg(long)]
-    lazy: bool,
+    pub lazy: bool,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {

@@ -49,6 +49,10 @@ impl Flags {
         self.0.insert(key.into(), value.into());
     }
 
+    pub fn get(&self, key: &str) -> Option<&OsStr> {
+        self.0.get(key).map(OsString::as_os_str)
+    }
+
     /// These flags, and whatever the TOML file sets that they do not.
     pub fn over_file(self, file: Option<&Path>) -> Result<Self> {
         let mut merged = file.map(super::file::read).transpose()?.unwrap_or_default();

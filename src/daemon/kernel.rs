@@ -16,7 +16,9 @@ use std::{
     process::{Command, Stdio},
 };
 
-const NEEDS_ALLOW_OTHER: &str = "--allow-other needs user_allow_other in /etc/fuse.conf";
+pub const NEEDS_CAPABILITY: &str =
+    "mounting is not permitted; a container needs --cap-add SYS_ADMIN";
+pub const NEEDS_ALLOW_OTHER: &str = "--allow-other needs user_allow_other in /etc/fuse.conf";
 
 #[derive(Debug, thiserror::Error)]
 #[error("it is busy: a process has a file or its working directory there (`fuser -vm` lists them)")]
@@ -62,7 +64,7 @@ pub fn attach(source: &str, point: &Path, allow_other: bool) -> Result<File> {
     match mount(Some(source), point, Some(FSTYPE), flags, Some(&*options)) {
         Ok(()) => Ok(device),
         Err(Errno::EPERM | Errno::EACCES) => {
-            bail!("mounting is not permitted; a container needs --cap-add SYS_ADMIN")
+            bail!(NEEDS_CAPABILITY)
         }
         Err(errno) => bail!(errno.desc()),
     }

@@ -5,9 +5,10 @@
 //! serving process ([`serve`]) after another, never two on the same cache.
 
 mod backoff;
-pub mod cache_dir;
+mod cache_dir;
+pub mod doctor;
 pub mod job;
-pub mod kernel;
+mod kernel;
 pub mod launch;
 mod link;
 mod log;
@@ -18,7 +19,7 @@ mod mounted;
 mod probe;
 pub mod serve;
 pub mod setup;
-pub mod sizes;
+mod sizes;
 pub mod supervisor;
 mod systemd;
 mod worker;

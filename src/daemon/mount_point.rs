@@ -59,7 +59,7 @@ pub(super) fn occupant(point: &Path) -> Result<Option<Entry>> {
     }
 }
 
-fn is_dead(entry: &Entry) -> Result<bool> {
+pub(super) fn is_dead(entry: &Entry) -> Result<bool> {
     if Marks::of(&entry.point)?.seen(Mark::Connected(&entry.device)) {
         return Ok(false);
     }

@@ -39,16 +39,7 @@ pub fn choose(settings: &Settings, cache_dir: &Path) -> Result<Sizes> {
     }
     let table = Table::read()?;
     let claims = claims();
-    let claimed = |only_ours: bool| {
-        let counted = claims
-            .iter()
-            .filter(|claim| claim.in_our_cgroup || !only_ours);
-        counted.fold(0u64, |sum, claim| sum.saturating_add(claim.sizes.ram_bytes))
-    };
-    let cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let of_host = ram_share(sysinfo()?.ram_total(), claimed(false));
-    let of_cgroup = cgroup_limit(&cgroups, &table).map(|limit| ram_share(limit, claimed(true)));
-    let ram_bytes = of_host.min(of_cgroup.unwrap_or(u64::MAX));
+    let (_, ram_bytes) = memory()?;
 
     // A disk that was named is meant for this. The default one also holds the system.
     let percent = if settings.cache_dir.is_some() { 80 } else { 50 };
@@ -68,6 +59,22 @@ pub fn choose(settings: &Settings, cache_dir: &Path) -> Result<Sizes> {
     })
 }
 
+/// The memory that this process may use, and a new mount's share of it.
+pub fn memory() -> Result<(u64, u64)> {
+    let claims = claims();
+    let claimed = |only_ours: bool| {
+        let counted = claims
+            .iter()
+            .filter(|claim| claim.in_our_cgroup || !only_ours);
+        counted.fold(0u64, |sum, claim| sum.saturating_add(claim.sizes.ram_bytes))
+    };
+    let host = sysinfo()?.ram_total();
+    let cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let ours = cgroup_limit(&cgroups, &Table::read()?).map_or(host, |limit| limit.min(host));
+    let share = ram_share(host, claimed(false)).min(ram_share(ours, claimed(true)));
+    Ok((ours, share))
+}
+
 /// Mounts share a quarter of memory, and each takes half of what is left of that. Where explicit
 /// sizes have used the quarter up, a mount takes a little of the rest.
 fn ram_share(total: u64, claimed: u64) -> u64 {
@@ -75,16 +82,15 @@ fn ram_share(total: u64, claimed: u64) -> u64 {
     (share / MIB * MIB).max(MIN_RAM_BYTES)
 }
 
-/// What is free or already this cache's, less what other caches on the disk will still grow by.
+/// What is free on the disk, or is already this cache's.
+pub fn room(cache_dir: &Path) -> Result<u64> {
+    let disk = statvfs(existing(cache_dir))?;
+    Ok(disk.blocks_available() * disk.fragment_size() + held_bytes(cache_dir))
+}
+
+/// The room, less what other caches on the same disk will still grow by.
 fn unclaimed_disk(cache_dir: &Path, claims: &[Claim]) -> Result<u64> {
-    let existing = |path: &Path| {
-        path.ancestors()
-            .find(|above| above.exists())
-            .map(Path::to_owned)
-    };
-    let device = |path: &Path| Some(existing(path)?.metadata().ok()?.dev());
-    let disk = statvfs(&existing(cache_dir).unwrap_or_default())?;
-    let room = disk.blocks_available() * disk.fragment_size() + held_bytes(cache_dir);
+    let device = |path: &Path| existing(path).metadata().ok().map(|found| found.dev());
     let neighbours = claims
         .iter()
         .filter(|claim| device(&claim.cache_dir) == device(cache_dir));
@@ -94,7 +100,16 @@ fn unclaimed_disk(cache_dir: &Path, claims: &[Claim]) -> Result<u64> {
             .disk_bytes
             .saturating_sub(held_bytes(&claim.cache_dir))
     };
-    Ok(neighbours.map(growth).fold(room, u64::saturating_sub))
+    Ok(neighbours
+        .map(growth)
+        .fold(room(cache_dir)?, u64::saturating_sub))
+}
+
+/// `path`, or the nearest directory above it that this user can see.
+pub fn existing(path: &Path) -> &Path {
+    path.ancestors()
+        .find(|above| above.exists())
+        .unwrap_or(path)
 }
 
 fn held_bytes(cache_dir: &Path) -> u64 {
@@ -104,29 +119,36 @@ fn held_bytes(cache_dir: &Path) -> u64 {
         .sum()
 }
 
+/// The cache directory of this user's serving process.
+pub fn cache_dir_of(pid: u32) -> Option<PathBuf> {
+    let process = PathBuf::from(format!("/proc/{pid}"));
+    let is_ours = process.metadata().ok()?.uid() == nix::unistd::geteuid().as_raw();
+    Some(claim_of(&process).filter(|_| is_ours)?.cache_dir)
+}
+
 fn claims() -> Vec<Claim> {
-    let our_cgroup = fs::read("/proc/self/cgroup").ok();
-    let claim_of = |process: PathBuf| {
-        // The name comes first: reading the command line of a stuck process can hang.
-        (fs::read(process.join("comm")).ok()? == b"aicache\n").then_some(())?;
-        let line = fs::read(process.join("cmdline")).ok()?;
-        let words = || line.split(|&byte| byte == 0);
-        (words().nth(1)? == b"serve").then_some(())?;
-        let value = |flag: &str| words().find_map(|word| word.strip_prefix(flag.as_bytes()));
-        let size = |flag| units::size(str::from_utf8(value(flag)?).ok()?).ok();
-        Some(Claim {
-            sizes: Sizes {
-                ram_bytes: size("--ram-size=")?,
-                disk_bytes: size("--cache-size=")?,
-            },
-            cache_dir: OsStr::from_bytes(value("--cache-dir=")?).into(),
-            in_our_cgroup: fs::read(process.join("cgroup")).ok() == our_cgroup,
-        })
-    };
     let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
     processes
-        .filter_map(|process| claim_of(process.path()))
+        .filter_map(|process| claim_of(&process.path()))
         .collect()
+}
+
+fn claim_of(process: &Path) -> Option<Claim> {
+    // The name comes first: reading the command line of a stuck process can hang.
+    (fs::read(process.join("comm")).ok()? == b"aicache\n").then_some(())?;
+    let line = fs::read(process.join("cmdline")).ok()?;
+    let words = || line.split(|&byte| byte == 0);
+    (words().nth(1)? == b"serve").then_some(())?;
+    let value = |flag: &str| words().find_map(|word| word.strip_prefix(flag.as_bytes()));
+    let size = |flag| units::size(str::from_utf8(value(flag)?).ok()?).ok();
+    Some(Claim {
+        sizes: Sizes {
+            ram_bytes: size("--ram-size=")?,
+            disk_bytes: size("--cache-size=")?,
+        },
+        cache_dir: OsStr::from_bytes(value("--cache-dir=")?).into(),
+        in_our_cgroup: fs::read(process.join("cgroup")).ok() == fs::read("/proc/self/cgroup").ok(),
+    })
 }
 
 /// The lowest memory limit on the cgroups in `membership`, or on any above them.

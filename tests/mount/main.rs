@@ -3,6 +3,7 @@
 mod config;
 mod crash;
 pub mod harness;
+mod host;
 mod lifecycle;
 pub mod mapping;
 mod monitoring;
