@@ -9,7 +9,7 @@ pub mod units;
 
 pub use flags::Flags;
 
-use crate::source::Access;
+use crate::source::{Access, Location, SharedCache};
 use std::{
     net::{Ipv4Addr, SocketAddr},
     path::PathBuf,
@@ -20,6 +20,7 @@ pub const MIN_RAM_BYTES: u64 = 8 << 20;
 
 const SOURCE: &str = "Reaching the source";
 const CACHE: &str = "Cache";
+const SHARED: &str = "Shared cache";
 const ACCESS: &str = "Who may read";
 
 #[derive(Clone, Debug, clap::Parser)]
@@ -69,6 +70,18 @@ pub struct Settings {
     #[arg(long, value_name = "RATE", value_parser = units::rate, help_heading = SOURCE)]
     pub source_bandwidth: Option<u64>,
 
+    /// A bucket that nodes share as a third tier: s3://bucket/prefix
+    #[arg(long, value_name = "URL", help_heading = SHARED)]
+    pub shared_cache: Option<Location>,
+
+    /// The shared cache's address [default: the source's]
+    #[arg(long, value_name = "URL", help_heading = SHARED)]
+    pub shared_cache_endpoint_url: Option<String>,
+
+    /// The AWS profile for the shared cache [default: the source's credentials]
+    #[arg(long, value_name = "PROFILE", help_heading = SHARED)]
+    pub shared_cache_profile: Option<String>,
+
     /// Let other users read what the permissions allow them
     #[arg(long, help_heading = ACCESS)]
     pub allow_other: bool,
@@ -88,6 +101,24 @@ pub struct Settings {
     /// Mode of an object store's directories [default: 755]
     #[arg(long, value_name = "MODE", value_parser = units::mode, help_heading = ACCESS)]
     pub dir_mode: Option<u16>,
+}
+
+impl Settings {
+    pub fn shared_cache(&self) -> anyhow::Result<Option<SharedCache>> {
+        let (endpoint_url, profile) = (
+            self.shared_cache_endpoint_url.clone(),
+            self.shared_cache_profile.clone(),
+        );
+        anyhow::ensure!(
+            self.shared_cache.is_some() || (endpoint_url.is_none() && profile.is_none()),
+            "--shared-cache-endpoint-url and --shared-cache-profile need --shared-cache"
+        );
+        Ok(self.shared_cache.clone().map(|location| SharedCache {
+            location,
+            endpoint_url,
+            profile,
+        }))
+    }
 }
 
 // The flags of every command that talks to a source. A doc comment would become their help text.

@@ -61,7 +61,10 @@ fn serve(settings: &Settings, link: &Arc<Link>) -> Result<Infallible> {
         allow_other: settings.allow_other,
         ..settings.reach.access()
     };
-    let source = runtime.block_on(Source::open(&location, &access))?;
+    let source = match settings.shared_cache()? {
+        Some(cache) => runtime.block_on(Source::open_shared(&location, &access, &cache))?,
+        None => runtime.block_on(Source::open(&location, &access))?,
+    };
     if check {
         runtime.block_on(source.check())?;
     }

@@ -12,58 +12,92 @@ pub struct Entry<'a> {
     pub attrs: Option<Attrs>,
 }
 
+/// A part grows to about this size, so that no buffer is ever large enough for a copy to matter.
+const PART_BYTES: usize = 1 << 20;
+
 #[derive(Debug, Default)]
 pub struct Listing {
-    packed: Vec<u8>,
-    starts: Vec<usize>,
+    parts: Vec<Vec<u8>>,
+    starts: Vec<Start>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Start {
+    part: u32,
+    offset: u32,
+}
+
+impl Start {
+    /// The entry that starts here, or as many of its first fields as `T` has.
+    fn unpack<'a, T: Deserialize<'a>>(self, parts: &'a [Vec<u8>]) -> T {
+        let packed = &parts[self.part as usize][self.offset as usize..];
+        postcard::from_bytes(packed).expect("`push` wrote these bytes")
+    }
 }
 
 impl Listing {
     pub fn push(&mut self, entry: &Entry<'_>) {
-        self.starts.push(self.packed.len());
-        postcard::to_io(entry, &mut self.packed).expect("a Vec takes every write");
+        if self
+            .parts
+            .last()
+            .is_none_or(|last| last.len() >= PART_BYTES)
+        {
+            self.parts.push(Vec::new());
+        }
+        let part = self.parts.len() - 1;
+        self.starts.push(Start {
+            part: part as u32,
+            offset: self.parts[part].len() as u32,
+        });
+        postcard::to_io(entry, &mut self.parts[part]).expect("a Vec takes every write");
     }
 
-    pub fn append(&mut self, other: &Listing) {
-        let base = self.packed.len();
-        self.starts.extend(other.starts.iter().map(|at| base + at));
-        self.packed.extend_from_slice(&other.packed);
-    }
-
-    /// Joins parts that are each sorted, freeing each as it goes.
-    pub(super) fn merge(mut parts: Vec<Listing>) -> Listing {
-        // With the parts in order, the sort below has little to do.
-        parts.sort_by(|a, b| a.names().next().cmp(&b.names().next()));
+    /// Joins pages that are each sorted, and copies no entry.
+    pub(super) fn merge(mut pages: Vec<Listing>) -> Listing {
+        // With the pages in order, the sort below has little to do.
+        pages.sort_by(|a, b| a.names().next().cmp(&b.names().next()));
         let mut whole = Listing::default();
-        for part in parts {
-            whole.append(&part);
+        whole
+            .starts
+            .reserve_exact(pages.iter().map(Listing::len).sum());
+        for page in pages {
+            let base = whole.parts.len() as u32;
+            let moved = |start: &Start| Start {
+                part: base + start.part,
+                ..*start
+            };
+            whole.starts.extend(page.starts.iter().map(moved));
+            whole.parts.extend(page.parts);
         }
         whole.sort();
         whole
     }
 
     pub(super) fn retain(&mut self, keep: impl Fn(&[u8]) -> bool) {
-        self.starts.retain(|&at| keep(unpack(&self.packed[at..])));
+        self.starts.retain(|start| keep(start.unpack(&self.parts)));
     }
 
     /// Names and kinds, without the cost of unpacking attributes.
     pub(super) fn heads(&self) -> impl Iterator<Item = (&[u8], Kind)> {
-        self.starts.iter().map(|&at| unpack(&self.packed[at..]))
+        self.starts.iter().map(|start| start.unpack(&self.parts))
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &[u8]> {
-        self.heads().map(|(name, _)| name)
+        self.starts.iter().map(|start| start.unpack(&self.parts))
     }
 
     /// Sorts by name and leaves each name once. A directory wins a clash with a file.
     pub fn sort(&mut self) {
-        let packed = &self.packed;
-        let head = |at: usize| {
-            let (name, kind): (&[u8], Kind) = unpack(&packed[at..]);
+        self.parts.iter_mut().for_each(Vec::shrink_to_fit);
+        if self.names().is_sorted_by(|a, b| a < b) {
+            return;
+        }
+        let head = |start: Start| {
+            let (name, kind): (&[u8], Kind) = start.unpack(&self.parts);
             (name, kind != Kind::Directory)
         };
-        self.starts.sort_by_key(|&at| head(at));
-        self.starts.dedup_by_key(|at| head(*at).0);
+        self.starts.sort_by_key(|&start| head(start));
+        self.starts.dedup_by_key(|start| head(*start).0);
     }
 
     pub fn len(&self) -> usize {
@@ -75,10 +109,6 @@ impl Listing {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Entry<'_>> {
-        self.starts.iter().map(|&at| unpack(&self.packed[at..]))
+        self.starts.iter().map(|start| start.unpack(&self.parts))
     }
-}
-
-fn unpack<'a, T: Deserialize<'a>>(packed: &'a [u8]) -> T {
-    postcard::from_bytes(packed).expect("`push` wrote these bytes")
 }

@@ -36,6 +36,14 @@ pub struct Bucket {
     pub prefix: String,
 }
 
+impl Bucket {
+    /// Whether one lies within the other, if both are on one server.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let [a, b] = [self, other].map(|bucket| format!("{bucket}/"));
+        a.starts_with(&b) || b.starts_with(&a)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Access {
     pub endpoint_url: Option<String>,

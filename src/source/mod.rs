@@ -4,6 +4,7 @@
 //! The root is the empty path.
 
 mod attrs;
+mod buffers;
 mod directory;
 mod health;
 mod hedge;
@@ -12,11 +13,13 @@ mod listing;
 mod location;
 mod retry;
 mod scan;
+mod shared;
 mod store;
 
 pub use attrs::{Attrs, Kind, Version};
 pub use listing::{Entry, Listing};
 pub use location::{Access, Bucket, Cloud, Location};
+pub use shared::{SharedCache, SharedStats};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream::BoxStream};
@@ -108,6 +111,11 @@ pub trait Backend: Send + Sync + 'static {
         self.list(b"", Cursor::Start).await.map(drop)
     }
 
+    /// Whether a shared cache may hold this version: whoever reaches the source may read it.
+    async fn is_public(&self, _path: &[u8], _version: &Version) -> bool {
+        true
+    }
+
     /// A store has no directories of its own, so there a missing one lists as empty.
     async fn list(&self, dir: &[u8], from: Cursor) -> Result<Page>;
 
@@ -135,18 +143,24 @@ pub struct SourceStats {
     pub throttled: u64,
     pub hedged: u64,
     pub skipped_names: u64,
+    pub shared: Option<SharedStats>,
 }
 
 /// A backend that is retried until it answers or `timeout` has passed without progress.
 pub struct Source {
     backend: Arc<dyn Backend>,
     retrier: Arc<Retrier>,
+    shared: Option<shared::Shared>,
 }
 
 impl Source {
     pub fn new(backend: Arc<dyn Backend>, timeout: Duration) -> Self {
         let retrier = Arc::new(Retrier::new(&*backend, timeout));
-        Self { backend, retrier }
+        Self {
+            backend,
+            retrier,
+            shared: None,
+        }
     }
 
     /// Asks the source nothing, so it succeeds while the source is down.
@@ -156,6 +170,20 @@ impl Source {
             Location::Store(bucket) => Arc::new(store::Store::open(bucket, access).await?),
         };
         Ok(Self::new(backend, access.timeout))
+    }
+
+    /// As [`Source::open`], reading through a shared cache. Asks that nothing either.
+    pub async fn open_shared(
+        location: &Location,
+        access: &Access,
+        cache: &SharedCache,
+    ) -> Result<Self> {
+        let source = Self::open(location, access).await?.backend;
+        let shared = shared::Shared::open(source, location, access, cache).await?;
+        Ok(Self {
+            shared: Some(shared.clone()),
+            ..Self::new(Arc::new(shared), access.timeout)
+        })
     }
 
     /// Proves within seconds that the source can be listed, or says in one line why not.
@@ -251,10 +279,15 @@ impl Source {
 
     pub fn stats(&self) -> SourceStats {
         let counts = &self.retrier.counts;
+        let shared = self.shared.as_ref().map(shared::Shared::stats);
+        let shared_bytes = shared.as_ref().map_or(0, |shared| shared.hit_bytes);
         SourceStats {
             name: self.backend.name().into(),
             reachable: self.retrier.health.reachable(),
-            fetched_bytes: counts.fetched_bytes.load(Relaxed),
+            fetched_bytes: counts
+                .fetched_bytes
+                .load(Relaxed)
+                .saturating_sub(shared_bytes),
             read_requests: counts.requests(Request::Read).load(Relaxed),
             list_requests: counts.requests(Request::List).load(Relaxed),
             stat_requests: counts.requests(Request::Stat).load(Relaxed),
@@ -262,6 +295,7 @@ impl Source {
             throttled: self.throttled(),
             hedged: counts.hedged.load(Relaxed),
             skipped_names: self.retrier.skipped.count(),
+            shared,
         }
     }
 }

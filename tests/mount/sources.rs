@@ -2,8 +2,10 @@
 
 mod clouds;
 mod conformance;
+mod credentials;
 mod directory;
 mod faults;
+mod shared;
 
 use aicache::source::{Access, Attrs, Kind, Location, Result, Source};
 use aicache::testbed::{BUCKET, REGION};

@@ -3,7 +3,7 @@
 use crate::source::{Error, Result, check_path};
 use parking_lot::Mutex;
 use rustix::{
-    fs::{Mode, OFlags, ResolveFlags, openat, openat2},
+    fs::{Mode, OFlags, ResolveFlags, fstat, openat, openat2},
     io::Errno,
 };
 use std::{
@@ -59,6 +59,25 @@ impl Root {
                 .take_if(|held| Arc::ptr_eq(held, &root));
         }
         Ok(opened?)
+    }
+
+    /// Moves to a directory that has taken the root's name. One on another device is passed over:
+    /// that is the bare mount point of a filesystem that was detached.
+    pub fn follow_replacement(&self) {
+        let Some(held) = self.descriptor.lock().clone() else {
+            return;
+        };
+        let Ok(named) = rustix::fs::open(&self.path, STEP, Mode::empty()) else {
+            return;
+        };
+        let replaced = match (fstat(&*held), fstat(&named)) {
+            (Ok(old), Ok(new)) => old.st_dev == new.st_dev && old.st_ino != new.st_ino,
+            (old, new) => old.is_err() && new.is_ok(),
+        };
+        if replaced {
+            let before = self.descriptor.lock().replace(Arc::new(named));
+            drop(before);
+        }
     }
 
     fn descriptor(&self) -> Result<Arc<OwnedFd>> {

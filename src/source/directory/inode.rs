@@ -79,6 +79,9 @@ pub fn kind(file_type: FileType) -> Option<Kind> {
 }
 
 pub fn attrs(root: &Root, path: &[u8], with_acls: bool) -> Result<Attrs> {
+    if path.is_empty() {
+        root.follow_replacement();
+    }
     let file = root.open(path, OFlags::PATH)?;
     let mut attrs = Inode::of(&file)?.attrs;
     if attrs.kind == Kind::Symlink {

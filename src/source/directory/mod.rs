@@ -7,9 +7,10 @@ mod acl;
 mod beneath;
 mod inode;
 mod names;
+mod public;
 mod reader;
 
-use super::{Access, Attrs, Backend, Cursor, Error, Page, Result};
+use super::{Access, Attrs, Backend, Cursor, Error, Page, Result, Version};
 use crate::pool::Pool;
 use beneath::Root;
 use bytes::Bytes;
@@ -18,14 +19,18 @@ use rustix::io::Errno;
 use std::{ops::Range, path::Path, sync::Arc};
 
 const METADATA_THREADS: usize = 176;
+const BACKGROUND_THREADS: usize = 128;
 
 pub struct Directory {
     name: String,
     root: Arc<Root>,
     allow_other: bool,
     metadata: Pool,
+    /// For calls that no reader waits for.
+    background: Pool,
     lister: Arc<names::Lister>,
     reader: Arc<reader::Reader>,
+    public: Arc<public::Public>,
 }
 
 impl Directory {
@@ -37,8 +42,10 @@ impl Directory {
             name: path.to_string_lossy().into(),
             allow_other: access.allow_other,
             metadata: Pool::new("source-names", METADATA_THREADS),
+            background: Pool::new("source-rights", BACKGROUND_THREADS),
             lister: Arc::new(names::Lister::new(root.clone())),
             reader: Arc::new(reader::Reader::new(root.clone())),
+            public: Arc::new(public::Public::new(root.clone())),
             root,
         })
     }
@@ -61,6 +68,13 @@ impl Backend for Directory {
     async fn check(&self) -> Result<()> {
         let root = self.root.clone();
         self.metadata.run(move || root.check()).await
+    }
+
+    async fn is_public(&self, path: &[u8], version: &Version) -> bool {
+        let (public, path, version) = (self.public.clone(), path.to_vec(), version.clone());
+        self.background
+            .run(move || public.is_public(&path, &version))
+            .await
     }
 
     async fn list(&self, dir: &[u8], from: Cursor) -> Result<Page> {

@@ -6,7 +6,7 @@
 use super::{beneath::Root, inode::Inode};
 use crate::{
     pool::Pool,
-    source::{Attrs, Error, Result, Version},
+    source::{Attrs, Error, Result, Version, buffers::Buffers},
 };
 use bytes::Bytes;
 use futures_util::{Stream, stream};
@@ -17,7 +17,7 @@ use rustix::{
     io::{Errno, pread},
 };
 use std::{num::NonZeroU64, ops::Range, os::fd::OwnedFd, sync::Arc, time::Duration};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::oneshot;
 
 const THREADS: usize = 512;
 const CHUNK_BYTES: u64 = 2 << 20;
@@ -28,7 +28,7 @@ const HELD_IDLE: Duration = Duration::from_secs(600);
 pub struct Reader {
     root: Arc<Root>,
     pool: Pool,
-    buffers: Arc<Semaphore>,
+    buffers: Buffers,
     /// Files that are read in parts stay open, so that they outlive their names.
     held: Cache<(Vec<u8>, Version), Arc<Held>>,
 }
@@ -50,17 +50,6 @@ impl Wanted {
     }
 }
 
-struct Chunk {
-    bytes: Vec<u8>,
-    _share: Option<OwnedSemaphorePermit>,
-}
-
-impl AsRef<[u8]> for Chunk {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
 impl Reader {
     pub fn new(root: Arc<Root>) -> Self {
         let held = Cache::builder()
@@ -70,7 +59,7 @@ impl Reader {
         Self {
             root,
             pool: Pool::new("source-reads", THREADS),
-            buffers: Arc::new(Semaphore::new(BUFFER_BYTES)),
+            buffers: Buffers::new(BUFFER_BYTES),
             held: held.build(),
         }
     }
@@ -94,8 +83,7 @@ impl Reader {
     }
 
     async fn chunk(self: Arc<Self>, wanted: Arc<Wanted>, range: Range<u64>) -> Result<Bytes> {
-        let length = (range.end - range.start) as u32;
-        let _share = self.buffers.clone().acquire_many_owned(length).await.ok();
+        let share = self.buffers.share(range.end - range.start).await;
         let (sender, result) = oneshot::channel();
         self.pool.clone().spawn(move || {
             if sender.is_closed() {
@@ -104,7 +92,7 @@ impl Reader {
             // Closing can be a round trip too, so it comes after the answer.
             let mut to_close = None;
             let read = self.read(&wanted, range, &mut to_close);
-            let _ = sender.send(read.map(|bytes| Bytes::from_owner(Chunk { bytes, _share })));
+            let _ = sender.send(read.map(|bytes| share.hold(bytes)));
         });
         match result.await {
             Ok(Err(Error::NotFound)) => Err(Error::Changed),

@@ -9,6 +9,7 @@ mod credentials;
 mod dialect;
 mod gcs;
 mod http;
+mod raw;
 mod read;
 mod s3;
 mod version;

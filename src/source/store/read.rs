@@ -150,7 +150,7 @@ fn gone_is_changed(error: Error) -> Error {
 }
 
 /// Where in the object the body starts, and the object's size if the response gives it.
-fn extent(status: StatusCode, headers: &HeaderMap) -> Option<(u64, Option<u64>)> {
+pub(super) fn extent(status: StatusCode, headers: &HeaderMap) -> Option<(u64, Option<u64>)> {
     match header(headers, "content-range") {
         Some(range) => {
             let (start, rest) = range.strip_prefix("bytes ")?.split_once('-')?;

@@ -101,6 +101,8 @@ impl Service for S3 {
         let service = self.express_zone().map_or("s3", |_| "s3express");
         let region = self.region.read().clone();
         AwsAuthorizer::new(&credential.value, service, &region)
+            // What is written carries hashes of its own.
+            .with_sign_payload(request.body().is_empty())
             .try_authorize(request, None)
             .map_err(|error| {
                 Error::Failed(format!(

@@ -29,6 +29,8 @@ pub struct State {
     pub keeps_versions: bool,
     /// The token that is required, and that the metadata server gives out.
     pub token: Option<String>,
+    /// The region that an S3 client must sign for.
+    pub region: Option<&'static str>,
 }
 
 pub struct Mock {
@@ -107,7 +109,7 @@ impl State {
             .into_owned()
             .collect();
         if let Some(token) = &self.token {
-            if path.ends_with("/token") {
+            if path.ends_with("token") {
                 let body = format!(
                     r#"{{"access_token":"{token}","expires_in":3600,"expires_on":"4102444800"}}"#
                 );
@@ -116,6 +118,14 @@ impl State {
             if header("authorization") != Some(&format!("Bearer {token}")) {
                 return refuse(401, "AuthenticationRequired");
             }
+        }
+        if let Some(region) = self.region
+            && !header("authorization").is_some_and(|it| it.contains(&format!("/{region}/s3/")))
+        {
+            return Builder::new()
+                .status(301)
+                .header("x-amz-bucket-region", region)
+                .body("".into());
         }
         if api == Api::Azure && header("x-ms-version").is_none() {
             return refuse(400, "MissingRequiredHeader");

@@ -112,6 +112,18 @@ async fn a_file_that_is_being_read_outlives_its_name() {
 }
 
 #[tokio::test]
+async fn a_root_that_is_made_anew_is_followed() {
+    let dir = tempfile::tempdir().unwrap();
+    let source = open_directory(dir.path(), false).await;
+    assert!(names(&source, "").await.is_empty());
+    fs::remove_dir(&dir).unwrap();
+    fs::create_dir(&dir).unwrap();
+    fs::write(dir.path().join("new"), "").unwrap();
+    stat(&source, "").await;
+    assert_eq!(names(&source, "").await, ["new"]);
+}
+
+#[tokio::test]
 async fn a_small_file_costs_one_open_and_leaves_no_copy_in_the_page_cache() {
     let (testbed, dir) = (
         aicache::testbed::Testbed::start().unwrap(),

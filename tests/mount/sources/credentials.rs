@@ -1,0 +1,132 @@
+//! Credentials, endpoints and regions come from the environment, so these tests run the binary.
+
+use super::clouds::{Api, Mock};
+use crate::harness::{Mount, fail, is_mounted, succeed, testbed_with, wait_until};
+use aicache::testbed::{Series, Testbed};
+use std::{fs, process::Command};
+
+fn profile(name: &str, key: &str) -> String {
+    format!("[{name}]\r\naws_access_key_id = {key}\r\naws_secret_access_key = secret-of-{key}\r\n")
+}
+
+fn without_keys(command: &mut Command) -> &mut Command {
+    command
+        .env_remove("AWS_ACCESS_KEY_ID")
+        .env_remove("AWS_SECRET_ACCESS_KEY")
+}
+
+#[test]
+fn a_read_waits_for_rotated_credentials_and_none_is_kept_anywhere() {
+    let series = Series::new(2, 1000);
+    let testbed = testbed_with(&series);
+    testbed.require_access_key("OLDKEY");
+    let mount = Mount::prepare_s3(&testbed, "", &[]);
+    let file = mount.scratch_file("credentials", profile("default", "OLDKEY"));
+    succeed(
+        without_keys(&mut mount.command())
+            .env("AWS_SHARED_CREDENTIALS_FILE", &file)
+            .env("RUST_LOG", "trace"),
+    );
+    mount.read_samples(&series, &[0], 1);
+
+    testbed.require_access_key("NEWKEY");
+    std::thread::scope(|scope| {
+        scope.spawn(|| mount.read_samples(&series, &[1], 1));
+        wait_until("the old key is refused", || {
+            mount.stat("/source/retries") > 0
+        });
+        fs::write(&file, profile("default", "NEWKEY")).unwrap();
+    });
+    let mut kept = mount.stats().to_string().into_bytes();
+    mount.umount();
+    for entry in fs::read_dir(&mount.cache_dir).unwrap() {
+        kept.extend(fs::read(entry.unwrap().path()).unwrap());
+    }
+    for key in ["OLDKEY", "NEWKEY"] {
+        assert!(memchr::memmem::find(&kept, key.as_bytes()).is_none());
+    }
+}
+
+#[test]
+fn a_named_profile_wins_over_the_environment_and_gives_the_endpoint() {
+    let series = Series::new(1, 1000);
+    let testbed = testbed_with(&series);
+    testbed.require_access_key("LABKEY");
+    let mount = Mount::prepare("s3://data", &["--profile", "lab"]);
+    let process = r#"echo '{"Version": 1, "AccessKeyId": "LABKEY", "SecretAccessKey": "s"}'"#;
+    let config = format!(
+        "[profile lab]\nendpoint_url = {}\ncredential_process = {process}\n",
+        testbed.endpoint()
+    );
+    succeed(
+        mount
+            .command()
+            .env("AWS_CONFIG_FILE", mount.scratch_file("config", config)),
+    );
+    mount.read_samples(&series, &[0], 1);
+}
+
+#[test]
+fn the_endpoint_for_s3_wins_over_the_general_one_and_the_region_is_discovered() {
+    let (mock, other) = (Mock::start(Api::Gcs), Testbed::start().unwrap());
+    mock.write("file", Some(b"bytes"));
+    mock.state.lock().region = Some("eu-north-1");
+    let mount = Mount::prepare("s3://data", &[]);
+    let endpoints = [
+        ("AWS_ENDPOINT_URL_S3", &mock.endpoint),
+        ("AWS_ENDPOINT_URL", &other.endpoint()),
+    ];
+    succeed(mount.command().envs(endpoints));
+    assert_eq!(mount.read("file"), b"bytes");
+    assert_eq!(other.counters().requests(), 0);
+}
+
+#[test]
+fn bad_credentials_get_one_line_and_no_mount() {
+    let testbed = Testbed::start().unwrap();
+    testbed.require_access_key("OTHER");
+    let mount = Mount::prepare_s3(&testbed, "", &[]);
+    for (error, cause) in [
+        (fail(&mut mount.command()), "credentials are wrong"),
+        (
+            fail(without_keys(&mut mount.command())),
+            "no AWS credentials",
+        ),
+        (
+            fail(mount.command().args(["--profile", "absent"])),
+            "absent",
+        ),
+    ] {
+        assert!(
+            error.contains(cause) && error.lines().count() == 1,
+            "{error}"
+        );
+        assert!(!is_mounted(&mount.root));
+    }
+}
+
+#[test]
+fn google_and_azure_take_tokens_from_the_metadata_server_and_renew_them() {
+    for (api, source) in [(Api::Gcs, "gs://data"), (Api::Azure, "az://data")] {
+        let mock = Mock::start(api);
+        mock.write("a", Some(b"one"));
+        mock.write("b", Some(b"two"));
+        mock.state.lock().token = Some("first".into());
+        let mount = Mount::prepare(source, &["--endpoint-url", &mock.endpoint]);
+        let (mut command, host) = (mount.command(), &mock.endpoint["http://".len()..]);
+        for (name, _) in std::env::vars() {
+            if ["GOOGLE_", "AZURE_", "SERVICE_ACCOUNT"]
+                .iter()
+                .any(|start| name.starts_with(start))
+            {
+                command.env_remove(name);
+            }
+        }
+        command.env("HOME", mount.scratch.path());
+        command.envs([("GCE_METADATA_HOST", host), ("GCE_METADATA_IP", host)]);
+        succeed(command.env("IDENTITY_ENDPOINT", format!("{}/token", mock.endpoint)));
+        assert_eq!(mount.read("a"), b"one");
+        mock.state.lock().token = Some("second".into());
+        assert_eq!(mount.read("b"), b"two");
+    }
+}
