@@ -15,6 +15,7 @@ pub fn padded(len: u64) -> u64 {
 pub struct Extents {
     by_start: BTreeMap<u64, u64>,
     by_len: BTreeSet<(u64, u64)>,
+    size: u64,
     span: u64,
     free_bytes: u64,
 }
@@ -26,6 +27,7 @@ impl Extents {
         let mut extents = Self {
             by_start: BTreeMap::new(),
             by_len: BTreeSet::new(),
+            size,
             span,
             free_bytes: 0,
         };
@@ -40,7 +42,9 @@ impl Extents {
     }
 
     pub fn allocate(&mut self, len: u64) -> Option<u64> {
-        let &(_, start) = self.by_len.range((padded(len), 0)..).next()?;
+        // The end of the space is used last, so that a slightly smaller space loses nothing.
+        let fitting = self.by_len.range((padded(len), 0)..).take(2);
+        let &(_, start) = fitting.min_by_key(|(len, start)| start + len == self.size)?;
         self.take(start, len).then_some(start)
     }
 
@@ -95,6 +99,13 @@ impl Extents {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn space_fills_from_its_start() {
+        let mut extents = Extents::new(9 * UNIT, 4 * UNIT);
+        let starts: Vec<_> = std::iter::from_fn(|| extents.allocate(1)).collect();
+        assert_eq!(starts, (0..9).map(|unit| unit * UNIT).collect::<Vec<_>>());
+    }
 
     #[test]
     fn ranges_never_overlap_or_cross_a_span_and_all_space_comes_back() {

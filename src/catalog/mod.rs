@@ -216,7 +216,7 @@ impl Catalog {
     }
 
     /// Whether a listing confirms the files in it.
-    fn lists_attrs(&self) -> bool {
+    pub fn lists_attrs(&self) -> bool {
         self.source.backend().lists_attrs()
     }
 

@@ -7,8 +7,6 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 const MIN_REQUESTS: usize = 4;
-/// Allowed before anything is known of the link.
-const FIRST_REQUESTS: usize = 32;
 /// What one connection is assumed to carry at least, in bytes a second.
 const CONNECTION_RATE: f64 = 50e6;
 /// Requests that take this many times their unloaded duration are queueing.
@@ -37,8 +35,19 @@ pub struct Ticket {
     delivered_before: u64,
 }
 
+/// Seconds to a first byte.
+#[derive(Clone, Copy)]
+struct Latency {
+    smoothed: f64,
+    deviation: f64,
+    /// What it is with no queue: the least that it has been, allowing for runs of luck.
+    unloaded: f64,
+}
+
 pub struct Link {
     max_requests: usize,
+    /// Allowed before anything is known of the link.
+    first_requests: usize,
     in_flight: usize,
     peak: usize,
     delivered: u64,
@@ -46,8 +55,7 @@ pub struct Link {
     rates: (Instant, [f64; 2]),
     request_bytes: f64,
     request_seconds: f64,
-    /// Seconds to the first byte: smoothed, and the least that the smoothed value has been.
-    latency: Option<(f64, f64)>,
+    latency: Option<Latency>,
     /// What throttling has left of `max_requests`.
     tolerated: usize,
     /// Requests ended, and the source's count of throttled ones, at the last adjustment.
@@ -58,9 +66,10 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(max_requests: usize, cap: Option<u64>, now: Instant) -> Self {
+    pub fn new(first_requests: usize, max_requests: usize, cap: Option<u64>, now: Instant) -> Self {
         Self {
             max_requests,
+            first_requests,
             in_flight: 0,
             peak: 0,
             delivered: 0,
@@ -93,13 +102,16 @@ impl Link {
 
     /// Whether requests are queueing, so that more of them would bring no more bytes.
     pub fn is_full(&self, now: Instant) -> bool {
-        let queues =
-            |(_, latency)| self.request_seconds > self.unloaded_seconds(latency) * FULL_STRETCH;
+        let queues = |latency| self.stretch(latency) > FULL_STRETCH;
         self.capped_until(now).is_some() || (self.in_flight > 0 && self.latency.is_some_and(queues))
     }
 
-    fn unloaded_seconds(&self, latency: f64) -> f64 {
-        latency + self.request_bytes / CONNECTION_RATE
+    fn unloaded_seconds(&self, latency: Latency) -> f64 {
+        latency.unloaded + self.request_bytes / CONNECTION_RATE
+    }
+
+    fn stretch(&self, latency: Latency) -> f64 {
+        self.request_seconds / self.unloaded_seconds(latency)
     }
 
     pub fn peak(&self) -> usize {
@@ -135,18 +147,21 @@ impl Link {
         let Some((first_byte, bytes)) = answer else {
             return;
         };
-        let latency = (first_byte - ticket.started).as_secs_f64();
-        let (smoothed, least) = self.latency.unwrap_or((latency, latency));
-        let smoothed = smoothed + (latency - smoothed) / 16.0;
+        let seconds = (first_byte - ticket.started).as_secs_f64();
+        let latency = self.latency.get_or_insert(Latency {
+            smoothed: seconds,
+            deviation: 0.0,
+            unloaded: seconds,
+        });
+        latency.deviation += ((seconds - latency.smoothed).abs() - latency.deviation) / 16.0;
+        latency.smoothed += (seconds - latency.smoothed) / 16.0;
+        let likely = latency.smoothed + latency.deviation / 2.0;
         // With so little in flight there is no queue, so a higher latency is the source's own.
-        self.latency = Some((
-            smoothed,
-            if unloaded {
-                smoothed
-            } else {
-                least.min(smoothed)
-            },
-        ));
+        latency.unloaded = if unloaded {
+            likely
+        } else {
+            latency.unloaded.min(likely)
+        };
         let weight = if self.request_bytes == 0.0 {
             1.0
         } else {
@@ -170,18 +185,19 @@ impl Link {
 
     fn limit(&self, depth: Depth, now: Instant) -> usize {
         let (since, [current, before]) = self.rates;
-        let Some((_, latency)) = self.latency.filter(|_| now - since < RATE_PERIOD * 4) else {
-            return FIRST_REQUESTS.min(self.tolerated);
+        let Some(latency) = self.latency.filter(|_| now - since < RATE_PERIOD * 4) else {
+            return self.first_requests.min(self.tolerated);
         };
         let duration = self.unloaded_seconds(latency);
         let needed = current.max(before) / self.request_bytes.max(1.0) * duration;
         let gain = match depth {
             Depth::Deep => 2.5,
-            Depth::Shallow => 1.5,
+            Depth::Shallow if self.stretch(latency) < 1.05 => 1.5,
+            Depth::Shallow => 1.1,
         };
         // The first answers say little, since the link was not yet full when they were asked for.
-        let least = if self.ended < 4 * FIRST_REQUESTS as u64 {
-            FIRST_REQUESTS
+        let least = if self.ended < 3 * self.first_requests as u64 {
+            self.first_requests
         } else {
             MIN_REQUESTS
         };
@@ -219,7 +235,7 @@ mod tests {
     /// How many requests are in flight after some rounds on a 20 ms link of `rate` bytes a second.
     fn settle(rate: f64, throttled_a_round: impl Fn(usize) -> u64) -> usize {
         let (mut now, mut throttled) = (Instant::now(), 0);
-        let mut link = Link::new(512, None, now);
+        let mut link = Link::new(32, 512, None, now);
         for _ in 0..100 {
             let tickets = fill(&mut link, throttled, now);
             throttled += throttled_a_round(tickets.len());

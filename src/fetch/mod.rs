@@ -36,6 +36,7 @@ use tokio::{
 /// Requests whose connections are part of the fixed overhead, and what each further one is charged.
 const FREE_REQUESTS: usize = 64;
 const CONNECTION_BYTES: u64 = 96 << 10;
+const FIRST_REQUESTS: usize = 48;
 const MAX_REQUESTS: usize = 512;
 
 /// One version of one file, with all that it takes to find and fetch its blocks.
@@ -123,12 +124,19 @@ impl Fetcher {
     ) -> Arc<Self> {
         let affordable = (cache.ram_bytes() / 8 / CONNECTION_BYTES) as usize;
         let max_requests = (FREE_REQUESTS + affordable).min(MAX_REQUESTS);
+        // A read from a directory takes three round trips, where a store takes one.
+        let first_requests = FIRST_REQUESTS * if catalog.lists_attrs() { 1 } else { 3 };
         Arc::new(Self {
             catalog,
             cache,
             oracle,
             flights: Mutex::default(),
-            link: Mutex::new(Link::new(max_requests, bandwidth, Instant::now())),
+            link: Mutex::new(Link::new(
+                first_requests,
+                max_requests,
+                bandwidth,
+                Instant::now(),
+            )),
             demands: Semaphore::new(max_requests),
             runtime: Handle::current(),
             wake: Notify::new(),

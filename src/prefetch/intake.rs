@@ -21,6 +21,7 @@ const BATCH: (usize, usize) = (128, 2048);
 const PARALLEL_LOOKUPS: usize = 128;
 /// A shorter order is looked up name by name, since its directories may be huge.
 const LIST_FROM_ENTRIES: u32 = 256;
+const STAT_FIRST_ENTRIES: u64 = 3072;
 const MAX_NAME_BYTES: usize = 256;
 
 /// How far the paths of an order have been found.
@@ -113,9 +114,11 @@ impl Prefetcher {
         while !receipt.resolved {
             let batch: Vec<_> = entries.by_ref().take(batch_len).collect();
             batch_len = (batch_len * 2).min(BATCH.1);
-            let found = self
-                .find_all(caller, base, &batch, len >= LIST_FROM_ENTRIES)
-                .await;
+            // Where a listing gives no versions, the first files need a stat each in any case.
+            let is_past_start = receipt.found + receipt.missing >= STAT_FIRST_ENTRIES;
+            let among_many =
+                len >= LIST_FROM_ENTRIES && (is_past_start || self.fetcher.catalog.lists_attrs());
+            let found = self.find_all(caller, base, &batch, among_many).await;
             for (entry, found) in batch.iter().zip(found) {
                 let file = found
                     .filter(|&id| nodes.kind(id) == Kind::File)

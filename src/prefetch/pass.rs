@@ -19,7 +19,7 @@ use std::collections::VecDeque;
 use tokio::time::Instant;
 
 /// Fewer files than this are a glance, and nothing is guessed from them.
-pub const GUESS_AFTER_FILES: u64 = 20;
+pub const GUESS_AFTER_FILES: u64 = 16;
 /// Each byte that is read earns this many bytes of guesses.
 const CREDIT: u64 = 32;
 const MAX_CREDIT_BYTES: u64 = 4 << 30;

@@ -1,6 +1,9 @@
 //! Mapped memory: the RAM tier's arena, and the catalog's tables, which outlive the process.
 
-use crate::extents::{Extents, padded};
+use crate::{
+    extents::{Extents, padded},
+    pool::Pool,
+};
 use parking_lot::Mutex;
 use std::{
     fs::File,
@@ -13,6 +16,9 @@ use std::{
         atomic::{AtomicU64, Ordering},
     },
 };
+
+const HUGE_PAGE_BYTES: u64 = 2 << 20;
+const POPULATE_BYTES: u64 = 8 << 20;
 
 struct Mapping {
     start: *mut u8,
@@ -60,6 +66,9 @@ impl Drop for Mapping {
 pub struct Arena {
     mapping: Mapping,
     extents: Mutex<Extents>,
+    /// The pages before this offset are, or are about to be, resident.
+    populated: AtomicU64,
+    populator: Pool,
 }
 
 /// Part of an [`Arena`], which gets it back on drop. Its first content is arbitrary.
@@ -74,16 +83,41 @@ impl Arena {
         let mapping = Mapping::new(padded(bytes) as usize, None)?;
         mapping.advise(libc::MADV_HUGEPAGE);
         let extents = Mutex::new(Extents::new(padded(bytes), u64::MAX));
-        Ok(Arc::new(Self { mapping, extents }))
+        Ok(Arc::new(Self {
+            mapping,
+            extents,
+            populated: AtomicU64::new(0),
+            populator: Pool::new("populate", 1),
+        }))
     }
 
     pub fn allocate(self: &Arc<Self>, len: u32) -> Option<Buffer> {
         let offset = self.extents.lock().allocate(len.into())?;
+        self.populate_beyond(offset);
         Some(Buffer {
             arena: self.clone(),
             offset: offset as usize,
             len: len as usize,
         })
+    }
+
+    /// The first touch of a huge page can take many milliseconds, which must not fall to a
+    /// thread that serves the network.
+    fn populate_beyond(self: &Arc<Self>, offset: u64) {
+        let step = POPULATE_BYTES.min(self.size() / 16) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+        let is_due =
+            |end| (step > 0 && end < self.size().min(offset + 2 * step)).then_some(end + step);
+        if let Ok(start) = self
+            .populated
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, is_due)
+        {
+            let (arena, len) = (self.clone(), step.min(self.size() - start) as usize);
+            // SAFETY: the range is within the mapping, and this advice changes no content.
+            self.populator.spawn(move || unsafe {
+                let start = arena.mapping.start.add(start as usize);
+                libc::madvise(start.cast(), len, libc::MADV_POPULATE_WRITE);
+            });
+        }
     }
 
     pub fn free_bytes(&self) -> u64 {
