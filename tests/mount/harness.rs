@@ -5,6 +5,7 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use serde_json::Value;
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
@@ -73,6 +74,14 @@ pub fn is_mounted(path: &Path) -> bool {
     table
         .lines()
         .any(|line| line.split(' ').nth(1) == Some(&wanted))
+}
+
+/// What the files directly in a directory take on disk.
+pub fn disk_bytes(directory: &Path) -> u64 {
+    let files = fs::read_dir(directory)
+        .unwrap()
+        .filter_map(|entry| entry.ok()?.metadata().ok());
+    files.map(|file| file.blocks() * 512).sum()
 }
 
 /// The sorted names in a directory.

@@ -11,8 +11,20 @@ pub struct Mapping {
 impl Mapping {
     /// A shared map of the whole file, which must not be empty.
     pub fn of(file: &File) -> Self {
+        Self::new(file, ProtFlags::PROT_READ, MapFlags::MAP_SHARED)
+    }
+
+    /// A copy-on-write map, as torchvision and safetensors make.
+    pub fn private(file: &File) -> Self {
+        Self::new(
+            file,
+            ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
+            MapFlags::MAP_PRIVATE,
+        )
+    }
+
+    fn new(file: &File, access: ProtFlags, flags: MapFlags) -> Self {
         let length = file.metadata().unwrap().len() as usize;
-        let (access, flags) = (ProtFlags::PROT_READ, MapFlags::MAP_SHARED);
         // SAFETY: the kernel picks the address, and a file of a mount never changes under a map.
         let start =
             unsafe { mmap(None, length.try_into().unwrap(), access, flags, file, 0) }.unwrap();
