@@ -24,7 +24,9 @@ Job = Callable[[Tape], Any]
 
 
 def check(tape: Tape, sample: Sample, offset: int, length: int, data: bytes | memoryview) -> None:
-    if len(data) != length or not tape.matches(sample.seed, offset, data):
+    if len(data) != length:
+        raise RuntimeError(f"{len(data)} bytes in place of {length} in {sample.key} at {offset}")
+    if not tape.matches(sample.seed, offset, data):
         raise RuntimeError(f"wrong bytes in {sample.key} at {offset}")
 
 

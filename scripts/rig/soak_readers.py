@@ -58,7 +58,7 @@ def changing(tape: Tape, root: Path, keys: Sequence[str]) -> Steps:
         with open(root / key, "rb", buffering=0) as file:
             sample = version(key, os.fstat(file.fileno()).st_size)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            for offset in range(0, sample.size, 256 * KIB):
+            while (offset := file.tell()) < sample.size:
                 try:
                     data = file.read(256 * KIB)
                 except OSError as error:
@@ -66,7 +66,8 @@ def changing(tape: Tape, root: Path, keys: Sequence[str]) -> Steps:
                         raise
                     yield sample
                     break
-                check(tape, sample, offset, min(256 * KIB, sample.size - offset), data)
+                # A read stops short of a page that fails, but only the end of a file gives nothing.
+                check(tape, sample, offset, max(1, len(data)), data)
                 yield None
 
 
