@@ -110,6 +110,7 @@ def store_lost(rig: Rig, how: signal.Signals) -> Figures:
     alone, sharing = Job(rig, series), Job(rig, series, stores)
     alone.epoch(0)
     sharing.epoch(0)
+    yield Figure("nodes that use the store before it goes", sharing.total("usable"), COUNT, NODES)
     lost = sharing.epoch(1, partial(kill_soon, rig, end))
     yield Figure("time, against no store: as it goes", lost / alone.epoch(1), RATIO, most=1.1)
     yield Figure("the epoch after", sharing.epoch(2) / alone.epoch(2), RATIO, most=1.1)

@@ -146,7 +146,8 @@ async fn a_small_file_costs_one_open_and_leaves_no_copy_in_the_page_cache() {
 
 #[tokio::test]
 async fn other_users_get_the_acls_and_the_rules_of_directories_above_the_source() {
-    let dir = tempfile::tempdir().unwrap();
+    // Under /tmp whatever TMPDIR says, since every directory above the source counts.
+    let dir = tempfile::tempdir_in("/tmp").unwrap();
     let root = dir.path().join("set");
     let chmod =
         |path: &Path, mode| fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();

@@ -274,3 +274,25 @@ fn daemons_share_one_copy_with_the_stores_own_credentials_and_outlive_it() {
     third.read_samples(&series, &series.shuffled(2), 2);
     assert_eq!(third.stat("/reads/errors"), 0);
 }
+
+#[test]
+fn shards_of_a_warm_up_fill_the_store_for_every_node() {
+    let series = Series::new(4, 7_000_001);
+    let (source, store) = (testbed_with(&series), Testbed::start().unwrap());
+    let endpoint = store.endpoint();
+    let flags = [
+        "--shared-cache",
+        "s3://data/cache",
+        "--shared-cache-endpoint-url",
+        &endpoint,
+    ];
+    let [first, second, reader] = [(); 3].map(|()| Mount::s3(&source, &flags));
+    succeed(first.subcommand("warm").args(["--shard", "0/2"]));
+    succeed(second.subcommand("warm").args(["--shard", "1/2"]));
+    let written = |node: &Mount| node.stat("/source/shared/written_bytes");
+    wait_until("all is written", || {
+        written(&first) + written(&second) == series.total_bytes()
+    });
+    reader.read_samples(&series, &series.shuffled(0), 2);
+    assert_eq!(reader.stat("/source/fetched_bytes"), 0);
+}
