@@ -101,8 +101,10 @@ pub fn unmount(path: &Path, lazy: bool) -> Result<()> {
     let marks = Marks::of(&point)?;
     let lazy = lazy || is_dead(entry)?;
     let start = Instant::now();
-    while let Err(error) = kernel::detach(&point, lazy) {
-        if !error.is::<Busy>() || start.elapsed() > BUSY_PATIENCE {
+    while let Err(error) = kernel::detach(&point, false) {
+        if lazy {
+            return kernel::detach(&point, true);
+        } else if !error.is::<Busy>() || start.elapsed() > BUSY_PATIENCE {
             return Err(error);
         }
         sleep(10 * POLL);
@@ -113,8 +115,8 @@ pub fn unmount(path: &Path, lazy: bool) -> Result<()> {
         if start.elapsed() > DISCONNECT_PATIENCE && marks.seen(Mark::Connected(&entry.device)) {
             ensure!(
                 lazy,
-                "it is gone from there, but still busy in a bind mount or a container; its cache \
-                 is saved and freed when the last of those goes"
+                "it is gone from there, but still busy in a bind mount or in another mount namespace, \
+                 such as a container's; its cache is saved and freed when the last of those goes"
             );
             break;
         }

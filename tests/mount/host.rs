@@ -2,7 +2,7 @@
 
 use crate::harness::{Mount, aicache, fail, is_mounted, succeed, testbed_with, wait_until};
 use crate::lifecycle::small_dataset;
-use crate::processes::refused;
+use crate::processes::{isolated_shell, refused};
 use aicache::testbed::{BUCKET, Faults, REGION, Series};
 use std::os::unix::{net::UnixDatagram, process::CommandExt};
 use std::process::{Command, Stdio};
@@ -160,4 +160,41 @@ fn every_command_and_helper_has_a_man_page_and_no_hidden_one_is_offered() {
     assert!(read("man/man8/mount.aicache.8").contains("fstab"));
     let completions = read("bash-completion/completions/aicache.bash");
     assert!(completions.contains("--ram-size") && !completions.contains("supervise"));
+}
+
+/// As under Kubernetes: the daemon's pod propagates both ways, and the trainer's only from the node.
+#[test]
+fn a_mount_made_in_one_pod_reaches_another_and_comes_back_after_the_first_is_killed() {
+    const SCRIPT: &str = r#"
+        mkdir node pod trainer && mount -t tmpfs none node && mount --make-shared node
+        mkfifo ask answer && exec 3<>ask 4<>answer
+        unshare --mount --propagation slave sh -c 'mount --rbind node trainer; echo ready
+            while read -r _; do echo "$(cat trainer/data/a 2>&1)"; done' <&3 >&4 2>&4 &
+        trainer=$! daemon=
+        trap 'kill -KILL $trainer $daemon' EXIT
+        read -r _ <&4
+        trainer_sees() {
+            for _ in $(seq 900); do
+                echo >&3 && read -r line <&4
+                case $line in *"$1"*) echo "$1" && return ;; esac
+                sleep 0.1
+            done
+            exit 1
+        }
+        for _ in 1 2; do
+            unshare --mount --propagation unchanged --pid --kill-child --mount-proc sh -c '
+                mount --rbind node pod
+                exec "$AICACHE" mount "$0" pod/data --foreground --allow-other --cache-dir cache \
+                    --ram-size 8MiB --cache-size 0' "$0" &
+            daemon=$!
+            trainer_sees sample
+            kill -KILL $daemon && daemon=
+            trainer_sees 'not connected'
+        done
+        grep -c "$PWD/node/data" /proc/self/mounts
+    "#;
+    let (source, mount) = small_dataset();
+    let mut shell = isolated_shell(mount.scratch.path(), SCRIPT);
+    let seen = succeed(shell.arg(source.path()).env("LC_ALL", "C"));
+    assert_eq!(seen, "sample\nnot connected\nsample\nnot connected\n1\n");
 }

@@ -65,8 +65,10 @@ pub fn refused(command: &mut Command, point: &Path, cause: &str) {
 /// the binary, and `as_user` runs a command without root. It starts in `directory`.
 pub fn isolated_shell(directory: &Path, script: &str) -> Command {
     const PRELUDE: &str = r#"
-        grep ' fuse' /proc/self/mounts | cut -d' ' -f2 | grep "^${TMPDIR:-/tmp}" | grep -v "^$PWD/" |
-            xargs -r -n1 umount -lc 2>/dev/null || true
+        grep -E '^[^ ]+ [^ ]+ fuse(\.| )' /proc/self/mounts | grep -E "aicache| ${TMPDIR:-/tmp}/" |
+            cut -d' ' -f2 | grep -v "^$PWD/" | while read -r point; do
+                umount -lic "$(env printf "$point")" 2>/dev/null || true
+            done
         as_user() { setpriv --reuid=54321 --regid=54321 --clear-groups "$@"; }
     "#;
     let mut shell = Command::new("unshare");
