@@ -30,7 +30,7 @@ class Version3(Case):
         make_dataset(EXPORT)
         export(EXPORT)
         NFS.mkdir(exist_ok=True)
-        options = f"vers={self.version},hard,timeo=20,actimeo=1"
+        options = f"vers={self.version},hard,timeo=20"
         run("mount", "-t", "nfs", "-o", options, f"127.0.0.1:{EXPORT}", NFS)
         self.addCleanup(run, "umount", "--lazy", NFS)
         self.addCleanup(run, "systemctl", "start", "nfs-server")
@@ -38,12 +38,17 @@ class Version3(Case):
     def test_files_read_as_at_the_server_and_replaced_ones_are_seen(self):
         self.mount(NFS, "--metadata-ttl", "1s")
         self.assert_whole(self.point)
+        for index in range(8):
+            self.replace(index)
+
+    def replace(self, index):
+        uncached(self.point / str(index))
         (EXPORT / "new").write_bytes(b"replaced")
-        (EXPORT / "new").rename(EXPORT / "0")
+        (EXPORT / "new").rename(EXPORT / str(index))
 
         def replaced():
-            data = uncached(self.point / "0")
-            self.assertIn(data, [sample(0), b"replaced"])
+            data = uncached(self.point / str(index))
+            self.assertIn(data, [sample(index), b"replaced"])
             return data == b"replaced"
 
         wait_until("the new file shows", replaced)

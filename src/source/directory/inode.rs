@@ -11,18 +11,20 @@ use std::os::fd::OwnedFd;
 pub struct Inode {
     pub number: u64,
     pub attrs: Attrs,
+    unlinked: bool,
 }
 
 impl Inode {
     /// Asks the server, whatever the kernel has cached. A special file is not found.
     pub fn of(file: &OwnedFd) -> Result<Self> {
         let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
-        let (number, mode, uid, gid, size, times) =
+        let (number, unlinked, mode, uid, gid, size, times) =
             match statx(file, "", flags, StatxFlags::BASIC_STATS) {
                 Ok(s) => {
                     let times = [s.stx_mtime, s.stx_ctime].map(|t| (t.tv_sec, t.tv_nsec));
                     (
                         s.stx_ino,
+                        s.stx_nlink == 0,
                         s.stx_mode.into(),
                         s.stx_uid,
                         s.stx_gid,
@@ -38,6 +40,7 @@ impl Inode {
                     ];
                     (
                         s.st_ino,
+                        s.st_nlink == 0,
                         s.st_mode,
                         s.st_uid,
                         s.st_gid,
@@ -65,7 +68,11 @@ impl Inode {
             version: Version(blake3::hash(identity.as_flattened()).as_bytes()[..8].into()),
             extra: Vec::new(),
         };
-        Ok(Self { number, attrs })
+        Ok(Self {
+            number,
+            attrs,
+            unlinked,
+        })
     }
 }
 
@@ -82,8 +89,14 @@ pub fn attrs(root: &Root, path: &[u8], with_acls: bool) -> Result<Attrs> {
     if path.is_empty() {
         root.follow_replacement();
     }
-    let file = root.open(path, OFlags::PATH)?;
-    let mut attrs = Inode::of(&file)?.attrs;
+    let mut file = root.open(path, OFlags::PATH)?;
+    let mut inode = Inode::of(&file)?;
+    if inode.unlinked {
+        // An NFS client had the name cached for a file since replaced. It now knows, and asks again.
+        file = root.open(path, OFlags::PATH)?;
+        inode = Inode::of(&file)?;
+    }
+    let mut attrs = inode.attrs;
     if attrs.kind == Kind::Symlink {
         attrs.extra = readlinkat(&file, "", Vec::new())?.into_bytes();
     } else if with_acls {
