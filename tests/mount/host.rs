@@ -169,7 +169,7 @@ fn a_mount_made_in_one_pod_reaches_another_and_comes_back_after_the_first_is_kil
         mkdir node pod trainer && mount -t tmpfs none node && mount --make-shared node
         mkfifo ask answer && exec 3<>ask 4<>answer
         unshare --mount --propagation slave sh -c 'mount --rbind node trainer; echo ready
-            while read -r _; do echo "$(cat trainer/data/a 2>&1)"; done' <&3 >&4 2>&4 &
+            while read -r _; do echo "$({ stat -fc "" trainer/data && cat trainer/data/a; } 2>&1 | tr -d "\n")"; done' <&3 >&4 2>&4 &
         trainer=$! daemon=
         trap 'kill -KILL $trainer $daemon' EXIT
         read -r _ <&4
