@@ -55,10 +55,9 @@ impl Dataset {
     pub fn total_bytes(&self) -> Result<u64> {
         let size = |file| {
             let path = self.root.join(file);
-            Ok(path
-                .metadata()
-                .with_context(|| format!("cannot read {}", path.display()))?
-                .len())
+            let attrs = nix::sys::stat::stat(&path)
+                .with_context(|| format!("cannot read {}", path.display()))?;
+            Ok(attrs.st_size as u64)
         };
         self.files.iter().map(size).sum()
     }

@@ -185,7 +185,8 @@ impl Job {
     ) -> Result<()> {
         let mut start = Instant::now();
         let mut file = File::open(path)?;
-        let size = file.metadata()?.len();
+        // `File::metadata` also asks for the birth time, which no loader does and some mounts hang on.
+        let size = nix::sys::stat::fstat(&file)?.st_size as u64;
         let expected = self.verify.then(|| generated(path, size)).transpose()?;
         let (samples, mut offset) = (self.shape.samples_per_file, 0);
         for left in (1..=samples).rev() {
