@@ -1,17 +1,21 @@
-"""What an operator does: warm-up, snapshots, a bandwidth cap and metrics."""
+"""What an operator does: warm-up, snapshots, a bandwidth cap, metrics and sizing."""
 
 from __future__ import annotations
 
 import http.client
+import json
 import socket
 import statistics
 import threading
 import time
 from contextlib import closing
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from ..dataset import MB
 from ..figure import COUNT, RATIO, SECONDS, SHARE, Case, Figure, Figures
+from ..mount import capacity_flags
 from ..readers import read_samples
 from ..rig import Rig
 from ..system import run, timed
@@ -87,9 +91,29 @@ def metrics(rig: Rig) -> Figures:
     )
 
 
+def sizing(rig: Rig) -> Figures:
+    """Takes the cache size that `aicache bench` advises, and runs with it and with less."""
+    rate = 100 * MB
+    series = rig.dataset()
+
+    def bench(root: Path, *flags: str) -> Any:
+        return json.loads(run(rig.binary, "bench", root, "--demand=240MB/s", "--json", *flags))
+
+    advice = bench(rig.testbed.directory, "--epochs=0", f"--link={rate}B/s")["sizing"]
+    rig.testbed.set_link(20, rate)
+    for part, least in ((1, 0.95), (0.75, None)):
+        capacity = part * advice["cache_bytes"]
+        mount = rig.mount(*capacity_flags(capacity))
+        last = bench(mount.root, "--epochs=3", "--drop-page-cache", "--verify")["epochs"][-1]
+        mount.umount()
+        label = f"busy with {part:.0%} of the advice: {capacity / series.total_bytes:.1%} cached"
+        yield Figure(label, last["utilisation"], SHARE, least)
+
+
 CASES: dict[str, Case] = {
     "warm": warm,
     "snapshot": snapshot,
     "bandwidth": bandwidth,
     "metrics": metrics,
+    "sizing": sizing,
 }
