@@ -270,6 +270,11 @@ impl Cache {
         self.tier.data_bytes() > 0 && self.tier.writes.may_try() && self.tier.reads.may_try()
     }
 
+    /// 0 in a simulation, where nothing may run beside the clock.
+    pub fn disk_threads(&self) -> usize {
+        self.tier.disk.threads()
+    }
+
     pub fn ram_bytes(&self) -> u64 {
         self.arena.size()
     }

@@ -12,6 +12,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// Entries looked at for one victim.
 const SCAN: usize = 64;
+/// A swap keeps up with the readers, so few blocks are left that it may take.
+const SWAP_ROUNDS: usize = 6;
 /// Victims for one block: enough for a whole block to replace the smallest ones.
 const MAX_VICTIMS: usize = 48;
 /// Copies looked at for one that is not about to be read.
@@ -115,11 +117,12 @@ impl Ledger {
     ) -> Option<u32> {
         let (entries, clock, hand) = (&self.entries, self.clock, &mut self.hand);
         // A warm-up was promised its room, however little else is left.
-        let rounds = if claim == Claim::Warm {
-            entries.len().div_ceil(SCAN)
-        } else {
-            1
+        let rounds = match claim {
+            Claim::Warm => usize::MAX,
+            Claim::Swap => SWAP_ROUNDS,
+            _ => 1,
         };
+        let rounds = rounds.min(entries.len().div_ceil(SCAN));
         let mut candidates = std::iter::repeat_with(|| {
             *hand = (*hand + 1) % entries.len();
             let entry = &entries[*hand];

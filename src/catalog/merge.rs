@@ -71,10 +71,7 @@ impl Catalog {
     pub(super) fn merge_root(&self, attrs: Attrs, asked: Moment) -> io::Result<()> {
         let state = self.dir(FileId::ROOT);
         let _changing = state.changing.lock();
-        let mut stale = Vec::new();
-        self.update(FileId::ROOT, &attrs, asked, &mut stale)?;
-        self.tell_kernel(&state, stale);
-        Ok(())
+        self.update(FileId::ROOT, &attrs, asked)
     }
 
     /// Returns the row that the name leads to from now on.
@@ -96,7 +93,7 @@ impl Catalog {
                 None => self.nodes.add(dir, entry.name, entry.kind)?,
             };
             if let Some(attrs) = &entry.attrs {
-                self.update(id, attrs, asked, stale)?;
+                self.update(id, attrs, asked)?;
             }
             new = Some(id);
         }
@@ -123,13 +120,9 @@ impl Catalog {
             }
     }
 
-    fn update(
-        &self,
-        id: FileId,
-        new: &Attrs,
-        asked: Moment,
-        stale: &mut Vec<Invalidation>,
-    ) -> io::Result<()> {
+    /// The kernel is not told: its lease ends in time, and it would discard the answer to the very
+    /// GETATTR that found the change.
+    fn update(&self, id: FileId, new: &Attrs, asked: Moment) -> io::Result<()> {
         let old = self.nodes.attrs(id);
         // A store gives a file's time more exactly in a listing than in a HEAD, which is no change.
         let unchanged = old.as_ref().is_some_and(|old| match new.kind {
@@ -139,7 +132,6 @@ impl Catalog {
         if !unchanged {
             self.nodes.set_attrs(id, new)?;
             self.changes.add(1);
-            stale.extend(old.map(|_| Invalidation::Attrs(id)));
         }
         self.nodes.set_confirmed(id, asked);
         Ok(())

@@ -2,7 +2,7 @@
 //!
 //! A path never leads above the directory that it starts from, nor to what its caller may not read.
 
-use super::{Caller, Catalog, FileId, LONG_AGO, Moment, NEVER, rights::SEARCH};
+use super::{Caller, Catalog, FileId, Invalidation, LONG_AGO, Moment, NEVER, rights::SEARCH};
 use crate::source::{Error, Kind, Result};
 use futures_util::{
     FutureExt, StreamExt, TryStreamExt,
@@ -207,6 +207,8 @@ impl Catalog {
             })
             .await?;
         }
+        let changed = dirs.iter().map(|&dir| Invalidation::Attrs(dir)).collect();
+        self.tell_kernel(&self.dir(self.nodes.parent(root)), changed);
         dirs.push(self.nodes.parent(root));
         for dir in dirs {
             let state = self.dirs.read().get(&dir).cloned();

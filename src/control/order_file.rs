@@ -90,13 +90,11 @@ pub fn read(mut file: impl BufRead, roots: &Roots, body: &mut Vec<u8>) -> Result
 
 /// `PATH<TAB>OFFSET<TAB>LENGTH`. Any other tab is part of the path.
 fn split_range(line: &[u8], number: u64) -> Result<(&[u8], Option<Range<u64>>)> {
-    let mut fields = line.rsplitn(3, |&byte| byte == b'\t');
+    let mut fields = line.trim_ascii_end().rsplitn(3, |&byte| byte == b'\t');
     let mut integer = || {
-        std::str::from_utf8(fields.next()?)
-            .ok()?
-            .trim()
-            .parse::<i128>()
-            .ok()
+        let text = std::str::from_utf8(fields.next()?).ok()?.trim();
+        // pandas writes a column of whole numbers like this once it has held a gap.
+        text.strip_suffix(".0").unwrap_or(text).parse::<i128>().ok()
     };
     let (len, offset) = (integer(), integer());
     let (Some(len), Some(offset), Some(path)) = (len, offset, fields.next()) else {

@@ -15,6 +15,7 @@ use tokio::{sync::watch, time::Instant};
 
 /// How long the caller waits to hear of missing paths, once any path has been found.
 const PATIENCE: Duration = Duration::from_millis(300);
+const WAITED: Duration = Duration::from_millis(5);
 const EXAMPLES: usize = 5;
 /// Entries in the first batch and in the largest.
 const BATCH: (usize, usize) = (128, 2048);
@@ -46,7 +47,8 @@ impl Receipt {
     pub fn nothing_found(&self) -> anyhow::Error {
         let example = self.examples.first().map_or("", String::as_str);
         anyhow::anyhow!(
-            "none of the {} paths is in the dataset; the first is {example:?}",
+            "none of the {} paths is in the dataset; the first is {example:?} \
+             (a line is a bare PATH, or PATH<TAB>OFFSET<TAB>LENGTH)",
             self.paths
         )
     }
@@ -118,6 +120,7 @@ impl Prefetcher {
             let is_past_start = receipt.found + receipt.missing >= STAT_FIRST_ENTRIES;
             let among_many =
                 len >= LIST_FROM_ENTRIES && (is_past_start || self.fetcher.catalog.lists_attrs());
+            let started = Instant::now();
             let found = self.find_all(caller, base, &batch, among_many).await;
             for (entry, found) in batch.iter().zip(found) {
                 let file = found
@@ -139,7 +142,11 @@ impl Prefetcher {
             }
             receipt.resolved = receipt.found + receipt.missing == receipt.paths;
             // An order of which nothing exists must not replace a plan that works.
-            if receipt.found > 0 {
+            // Nothing is evicted for a plan that is only partly known, so a short one comes in whole
+            // unless it has to wait for the source.
+            let is_due =
+                receipt.resolved || items.len() >= BATCH.1 * 4 || started.elapsed() > WAITED;
+            if receipt.found > 0 && is_due {
                 let plans = &mut self.predictors.lock().plans;
                 let id = match id {
                     Some(id) => id,

@@ -65,13 +65,14 @@ impl Prefetcher {
         memory: File,
     ) -> Arc<Self> {
         let predictors = Predictors::new(catalog.clone(), cache.ram_bytes(), cache.disk_bytes());
+        let threads = cache.disk_threads().min(1);
         let predictors = Arc::new(Mutex::new(predictors));
         let prefetcher = Arc::new(Self {
             fetcher: Fetcher::new(catalog, cache, predictors.clone(), bandwidth),
             predictors,
             inbox: Mutex::default(),
             memory: Mutex::new(memory),
-            keeper: Pool::new("keep-plans", 1),
+            keeper: Pool::new("keep-plans", threads),
         });
         tokio::spawn(prefetcher.clone().restore_plans());
         tokio::spawn(prefetcher.clone().run());
@@ -153,18 +154,18 @@ impl Prefetcher {
                 tokio::spawn(self.clone().walk(pass.root));
             }
         }
+        fetcher.cache.plan_bytes.store(predictors.bytes(), Relaxed);
+        let pause = if predictors.is_busy() {
+            TICK
+        } else {
+            IDLE_TICK
+        };
         if std::mem::take(&mut predictors.plans.changed) {
+            drop(predictors);
             let prefetcher = self.clone();
             self.keeper.spawn(move || prefetcher.keep_plans());
         }
-        fetcher.cache.plan_bytes.store(predictors.bytes(), Relaxed);
-        ended.then(|| {
-            if predictors.is_busy() {
-                TICK
-            } else {
-                IDLE_TICK
-            }
-        })
+        ended.then_some(pause)
     }
 
     async fn confirm(self: Arc<Self>, id: FileId) {

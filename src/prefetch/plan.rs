@@ -29,10 +29,11 @@ const MAX_SCORE: u8 = 8;
 /// How far past the readers a read is believed without being sure of its thread.
 const REACH: u32 = 8192;
 /// Workers start at different times, so at first the earliest one says nothing of what was skipped.
-const START_UP: Duration = Duration::from_secs(1);
+const START_UP: Duration = Duration::from_millis(200);
 const DOUBTED_BELOW: f32 = 0.15;
 /// A plan that is neither new nor read for this long gives way to those that are.
 const IDLE: Duration = Duration::from_secs(5);
+const PAUSED: Duration = Duration::from_millis(100);
 const MIN_CONFIRM_AHEAD: u32 = 256;
 const MAX_REQUEST_BYTES: u64 = 4 << 20;
 
@@ -214,6 +215,12 @@ impl Plan {
         true
     }
 
+    /// Where the byte range that `thread` is reading ends, if it is reading one.
+    pub fn range_end(&self, thread: u32) -> Option<u64> {
+        let item = self.order.items[self.readers.get(&thread)?.current? as usize];
+        (!item.is_whole()).then(|| u64::from(item.end) * BLOCK_BYTES)
+    }
+
     /// Notes a read that no plan has claimed. It may be the first of a new reader.
     pub fn see_stray(&mut self, read: &Read, starts_file: bool, now: Instant) {
         if starts_file {
@@ -294,12 +301,19 @@ impl Plan {
             self.high = to;
         }
         (self.low, self.confirmed_to) = (to, to);
-        self.release_window();
+        self.holds.clear();
+        (self.held_bytes, self.sweep) = (0, Sweep::at(to));
     }
 
-    pub fn release_window(&mut self) {
-        self.holds.clear();
-        (self.held_bytes, self.sweep) = (0, Sweep::at(self.low));
+    /// Gives up what it holds beyond its share, latest first, if its readers have paused.
+    pub fn make_way(&mut self, now: Instant) {
+        while self.held_bytes > self.share
+            && now - self.pace.last > PAUSED
+            && let Some((at, hold)) = self.holds.pop_last()
+        {
+            self.held_bytes -= hold.bytes;
+            self.sweep = Sweep::at(at);
+        }
     }
 
     pub fn holds_window(&self) -> bool {

@@ -111,8 +111,8 @@ impl Plans {
     /// Divides `window_bytes` for one round of prefetch.
     pub fn start_round(&mut self, window_bytes: u64, now: Instant) {
         let is_hungry = |plan: &Plan| plan.is_active(now) && plan.has_more_to_fetch();
-        let anyone_hungry = self.all.iter().any(is_hungry);
-        let shares = |plan: &Plan| match anyone_hungry {
+        let hungry = self.all.iter().filter(|plan| is_hungry(plan)).count();
+        let shares = |plan: &Plan| match hungry > 0 {
             true => plan.is_active(now) && (plan.has_more_to_fetch() || plan.holds_window()),
             false => !plan.is_doubted(now) && !plan.is_finished(),
         };
@@ -132,8 +132,8 @@ impl Plans {
             let sharers = sharers.map(|plans| plans * plans_of_user.len() as u64);
             plan.share = sharers.map_or(0, |sharers| (window_bytes / sharers).max(BLOCK_BYTES));
             plan.weight = sharers.unwrap_or(MAX_PLANS as u64);
-            if anyone_hungry && sharers.is_none() && plan.holds_window() {
-                plan.release_window();
+            if hungry > usize::from(is_hungry(plan)) {
+                plan.make_way(now);
             }
             // A plan that was new or stalled catches up a little, not for all that it missed.
             let catch_up = window_bytes * plans_of_user.values().sum::<u64>();

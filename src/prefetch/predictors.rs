@@ -93,8 +93,13 @@ impl Predictors {
             .history
             .last_of(read.thread)
             .is_none_or(|last| last.file != read.file);
-        let mut due = was_silent | self.streams.observe(read, now);
+        let (mut due, mut range_end) = (was_silent, None);
         if self.plans.observe(read, starts_file, &self.history, now) {
+            range_end = self
+                .plans
+                .all
+                .iter()
+                .find_map(|plan| plan.range_end(read.thread));
             self.passes.excuse(read.thread);
             self.planned_read_waited |= read.waits_for_source;
         } else {
@@ -105,6 +110,7 @@ impl Predictors {
             due |= pass
                 .is_some_and(|pass| pass.is_guessing(now) && (!pass.is_walked || pass.can_go_on()));
         }
+        due |= self.streams.observe(read, range_end, now);
         self.history.record(read, now);
         due || self.plans.all.iter().any(|plan| plan.can_go_on())
     }
@@ -143,11 +149,15 @@ impl Predictors {
         self.window_bytes = match (streaming, planning) {
             (true, _) => self.window.most,
             (false, true) => self.window.bytes,
-            (false, false) => self.window.least,
+            (false, false) => self.window.least * 5 / 8,
         };
         // The rest is for readers' own misses and for blocks on their way to disk.
         let shared = self.window_bytes * 7 / 8 / if streaming && planning { 2 } else { 1 };
-        self.streams.share_out(shared);
+        self.streams.share_out(if streaming {
+            shared
+        } else {
+            self.window.most / 2
+        });
         self.plans.start_round(shared, now);
         for plan in self.plans.all.iter_mut().filter(|plan| plan.is_active(now)) {
             plan.confirm_ahead(&self.catalog, &mut self.confirming);

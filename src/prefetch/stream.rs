@@ -18,7 +18,8 @@ use tokio::time::Instant;
 
 const MIB: u64 = 1 << 20;
 const MAX_FILES: usize = 2048;
-const STREAMS_IN_FILE: usize = 64;
+const STREAMS_IN_FILE: usize = 256;
+const STREAMS_OF_THREAD: usize = 8;
 /// The kernel's reads overtake each other, and skip pages that it has.
 const JITTER_BYTES: u64 = 2 * BLOCK_BYTES;
 const MAX_WINDOW_BYTES: u64 = 1 << 30;
@@ -35,6 +36,11 @@ struct Stream {
     read_bytes: u64,
     /// Likely to go on: it began at the start of the file, or with a large read after its index.
     eager: bool,
+    /// How far it will read, going by a plan or by earlier streams in its file. 0 if unknown.
+    expected_bytes: u64,
+    thread: u32,
+    /// Whether it has needed any room in RAM.
+    fetches: bool,
     /// Blocks before these have been fetched, and brought into RAM.
     fetched_to: u32,
     promoted_to: u32,
@@ -43,11 +49,14 @@ struct Stream {
 }
 
 impl Stream {
-    fn new(offset: u64, eager: bool, at: Instant) -> Self {
+    fn new(offset: u64, eager: bool, thread: u32, at: Instant) -> Self {
         Self {
             offset,
             read_bytes: 0,
             eager,
+            expected_bytes: 0,
+            thread,
+            fetches: false,
             fetched_to: 0,
             promoted_to: 0,
             at,
@@ -56,8 +65,9 @@ impl Stream {
     }
 
     fn window_bytes(&self, share: u64) -> u64 {
-        let read = self.read_bytes;
+        let read = self.read_bytes.saturating_sub(self.expected_bytes);
         let window = match self.eager {
+            _ if read == 0 && self.expected_bytes > 0 => self.expected_bytes - self.read_bytes,
             true => (read * 32).clamp(MIB, 4 * MIB).max(read * 8),
             // The kernel reads a whole block around one page fault.
             false => read.saturating_sub(BLOCK_BYTES * 3 / 2) * 4,
@@ -86,6 +96,55 @@ struct File {
     size: u64,
     streams: Vec<Stream>,
     tail_was_read: bool,
+    /// How far the last two streams that ended had read.
+    runs: [u64; 2],
+}
+
+impl File {
+    /// Returns the index of a new stream for `read`.
+    fn start_stream(&mut self, read: &Read, range_end: Option<u64>, now: Instant) -> usize {
+        let (bytes, thread) = (&read.bytes, read.thread);
+        let is_crowded = self.streams.len() >= STREAMS_IN_FILE;
+        let rivals = || {
+            (0..self.streams.len()).filter(|&at| is_crowded || self.streams[at].thread == thread)
+        };
+        let worth = |&at: &usize| {
+            (
+                self.streams[at].read_bytes >= BLOCK_BYTES,
+                self.streams[at].at,
+            )
+        };
+        if let Some(ended) = rivals()
+            .min_by_key(worth)
+            .filter(|_| rivals().count() >= STREAMS_OF_THREAD)
+        {
+            let run = self.streams.swap_remove(ended).read_bytes;
+            if run >= BLOCK_BYTES {
+                self.runs = [run, self.runs[0]];
+            }
+        }
+        let is_tail = bytes.start > 0 && bytes.end + BLOCK_BYTES > self.size;
+        if is_tail && range_end.is_none() && !std::mem::replace(&mut self.tail_was_read, true) {
+            self.streams.push(Stream::new(
+                self.size.saturating_sub(TAIL_BYTES),
+                true,
+                thread,
+                now,
+            ));
+        }
+        let is_large = bytes.end - bytes.start >= BLOCK_BYTES;
+        let expected_bytes = match range_end {
+            Some(end) => end.saturating_sub(bytes.start),
+            None if is_large => self.runs[0].min(self.runs[1]),
+            None => 0,
+        };
+        let eager = expected_bytes == 0 && (bytes.start == 0 || (self.tail_was_read && is_large));
+        self.streams.push(Stream {
+            expected_bytes,
+            ..Stream::new(bytes.start, eager, thread, now)
+        });
+        self.streams.len() - 1
+    }
 }
 
 /// Names a stream, and what was asked for it, until the fetcher has answered.
@@ -106,8 +165,8 @@ pub struct Streams {
 }
 
 impl Streams {
-    /// Returns whether there is something to fetch for it.
-    pub fn observe(&mut self, read: &Read, now: Instant) -> bool {
+    /// Returns whether there is something to fetch for it. A plan may know where its range ends.
+    pub fn observe(&mut self, read: &Read, range_end: Option<u64>, now: Instant) -> bool {
         let (bytes, size) = (&read.bytes, read.file_bytes);
         let is_full = self.files.len() >= MAX_FILES && !self.files.contains_key(&read.id);
         if size <= BLOCK_BYTES || is_full {
@@ -117,29 +176,12 @@ impl Streams {
             size,
             streams: Vec::new(),
             tail_was_read: false,
+            runs: [0; 2],
         });
         let distance = |stream: &Stream| stream.offset.abs_diff(bytes.start);
         let nearest = (0..file.streams.len()).min_by_key(|&index| distance(&file.streams[index]));
         let index = nearest.filter(|&index| distance(&file.streams[index]) <= JITTER_BYTES);
-        let index = index.unwrap_or_else(|| {
-            if file.streams.len() >= STREAMS_IN_FILE {
-                file.streams
-                    .sort_by_key(|s| std::cmp::Reverse((s.window_bytes(u64::MAX) > 0, s.at)));
-                file.streams.truncate(STREAMS_IN_FILE * 3 / 4);
-            }
-            let is_tail = bytes.start > 0 && bytes.end + BLOCK_BYTES > size;
-            if is_tail && !std::mem::replace(&mut file.tail_was_read, true) {
-                file.streams
-                    .push(Stream::new(size.saturating_sub(TAIL_BYTES), true, now));
-            }
-            let after_index = file.tail_was_read && bytes.end - bytes.start >= BLOCK_BYTES;
-            file.streams.push(Stream::new(
-                bytes.start,
-                bytes.start == 0 || after_index,
-                now,
-            ));
-            file.streams.len() - 1
-        });
+        let index = index.unwrap_or_else(|| file.start_stream(read, range_end, now));
         let stream = &mut file.streams[index];
         stream.read_bytes += bytes.end - bytes.start;
         (stream.offset, stream.at) = (stream.offset.max(bytes.end), now);
@@ -157,17 +199,19 @@ impl Streams {
         wants
     }
 
-    /// Finds the streams that read ahead, and says whether there are any.
+    /// Finds the streams that read ahead, and says whether any needs the window.
     pub fn find_active(&mut self, now: Instant) -> bool {
         self.active.clear();
+        let mut needs_window = false;
         for (&id, file) in &mut self.files {
             for stream in &mut file.streams {
                 stream.stalled = now - stream.at >= SILENCE || stream.window_bytes(u64::MAX) == 0;
+                needs_window |= stream.fetches && !stream.stalled;
             }
             self.active
                 .extend(file.streams.iter().filter(|s| !s.stalled).map(|_| id));
         }
-        !self.active.is_empty()
+        needs_window
     }
 
     pub fn share_out(&mut self, window_bytes: u64) {
@@ -217,6 +261,7 @@ impl Streams {
         if let Some(stream) = file.and_then(|file| file.streams.get_mut(turn.stream)) {
             let reached = turn.first.saturating_add(progress.blocks);
             stream.stalled = progress.blocks == 0;
+            stream.fetches |= progress.blocks == 0 || progress.fetched_bytes > 0;
             stream.fetched_to = stream.fetched_to.max(reached);
             if turn.promote {
                 stream.promoted_to = reached;

@@ -1,0 +1,340 @@
+//! A store behind a slow link, the filesystem over it, and readers that check every byte.
+
+use crate::disk::MemoryDisk;
+use aicache::{
+    catalog::{Caller, FileId},
+    prefetch::wire,
+    source::{Attrs, Backend, Cursor, Entry, Error, Kind, Page, Result, Source, Version},
+    vfs::{Memory, Options, Ownership, Vfs},
+};
+use bytes::Bytes;
+use futures_util::{
+    StreamExt,
+    future::join_all,
+    stream::{self, BoxStream},
+};
+use parking_lot::Mutex;
+use std::{ops::Range, sync::Arc, time::Duration};
+use tokio::time::{Instant, sleep, sleep_until};
+
+pub const MIB: u64 = 1 << 20;
+pub const SAMPLE_BYTES: u64 = 114_660;
+pub const RATE: f64 = 100e6;
+const LATENCY: Duration = Duration::from_millis(20);
+const DIRS: usize = 10;
+const READ_BYTES: u64 = 128 << 10;
+const PATTERN_BYTES: usize = 1_000_003;
+
+pub struct Store {
+    pub count: usize,
+    pub size: u64,
+    pattern: Bytes,
+    /// When the link is next free, and how many bytes it has carried.
+    link: Mutex<(Instant, u64)>,
+}
+
+/// Generators whose seeds are neighbours give related numbers, so the seed is mixed first.
+pub fn rng(seed: u64) -> fastrand::Rng {
+    fastrand::Rng::with_seed(seed).fork()
+}
+
+pub fn path(sample: usize) -> String {
+    format!("{}/{sample:06}", sample % DIRS)
+}
+
+impl Store {
+    pub fn new(count: usize, size: u64) -> Arc<Self> {
+        let mut pattern = vec![0; PATTERN_BYTES + READ_BYTES as usize];
+        rng(0).fill(&mut pattern[..PATTERN_BYTES]);
+        pattern.copy_within(..READ_BYTES as usize, PATTERN_BYTES);
+        let link = Mutex::new((Instant::now(), 0));
+        Arc::new(Self {
+            count,
+            size,
+            pattern: pattern.into(),
+            link,
+        })
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.count as u64 * self.size
+    }
+
+    pub fn fetched_bytes(&self) -> u64 {
+        self.link.lock().1
+    }
+
+    pub fn shuffled(&self, seed: u64) -> Vec<usize> {
+        let mut order: Vec<_> = (0..self.count).collect();
+        rng(seed).shuffle(&mut order);
+        order
+    }
+
+    fn content(&self, sample: usize, bytes: Range<u64>) -> Bytes {
+        let start = (sample * 7919 + bytes.start as usize) % PATTERN_BYTES;
+        self.pattern
+            .slice(start..start + (bytes.end - bytes.start) as usize)
+    }
+
+    fn attrs(&self, kind: Kind) -> Attrs {
+        let size = if kind == Kind::File { self.size } else { 0 };
+        Attrs {
+            kind,
+            size,
+            version: Version(vec![1]),
+            ..Attrs::default()
+        }
+    }
+}
+
+pub struct Remote(pub Arc<Store>);
+
+#[async_trait::async_trait]
+impl Backend for Remote {
+    fn name(&self) -> &str {
+        "simulated"
+    }
+
+    fn lists_attrs(&self) -> bool {
+        true
+    }
+
+    async fn list(&self, dir: &[u8], _: Cursor) -> Result<Page> {
+        sleep(LATENCY).await;
+        let (names, kind): (Vec<_>, _) = match dir {
+            [digit] => {
+                let samples = (usize::from(digit - b'0')..self.0.count).step_by(DIRS);
+                (
+                    samples.map(|sample| format!("{sample:06}")).collect(),
+                    Kind::File,
+                )
+            }
+            _ => (
+                (0..DIRS).map(|dir| dir.to_string()).collect(),
+                Kind::Directory,
+            ),
+        };
+        let mut page = Page::default();
+        for name in names {
+            page.entries.push(&Entry {
+                name: name.as_bytes(),
+                kind,
+                attrs: Some(self.0.attrs(kind)),
+            });
+        }
+        Ok(page)
+    }
+
+    async fn stat(&self, path: &[u8]) -> Result<Attrs> {
+        sleep(LATENCY).await;
+        Ok(self.0.attrs(if path.len() > 1 {
+            Kind::File
+        } else {
+            Kind::Directory
+        }))
+    }
+
+    /// The first byte comes after the latency, and the rest take turns on the link.
+    async fn read(
+        &self,
+        path: &[u8],
+        _: &Attrs,
+        range: Range<u64>,
+    ) -> Result<BoxStream<'static, Result<Bytes>>> {
+        let sample = String::from_utf8_lossy(&path[2..])
+            .parse()
+            .map_err(|_| Error::NotFound)?;
+        sleep(LATENCY).await;
+        let (store, first) = (
+            self.0.clone(),
+            self.0.content(sample, range.start..range.start + 1),
+        );
+        store.link.lock().1 += 1;
+        let rest = stream::iter((range.start + 1..range.end).step_by(READ_BYTES as usize)).then(
+            move |start| {
+                let chunk = store.content(sample, start..range.end.min(start + READ_BYTES));
+                let mut link = store.link.lock();
+                // Timers round up to a millisecond, which must not count as an idle link.
+                let free = link.0.max(Instant::now() - Duration::from_millis(1));
+                *link = (
+                    free + Duration::from_secs_f64(chunk.len() as f64 / RATE),
+                    link.1 + chunk.len() as u64,
+                );
+                let arrival = link.0;
+                async move {
+                    sleep_until(arrival).await;
+                    Ok(chunk)
+                }
+            },
+        );
+        Ok(stream::iter([Ok(first)]).chain(rest).boxed())
+    }
+}
+
+/// How one epoch's readers behave.
+#[derive(Clone, Copy)]
+pub struct Job {
+    pub workers: usize,
+    pub batch: usize,
+    /// Its workers' thread ids start here.
+    pub first_thread: u32,
+    /// Spent on each batch.
+    pub compute: Duration,
+    /// The share of samples that the page cache serves, so that the filesystem sees nothing of them.
+    pub hidden: f64,
+}
+
+pub const JOB: Job = Job {
+    workers: 4,
+    batch: 32,
+    first_thread: 100,
+    compute: Duration::from_millis(2),
+    hidden: 0.0,
+};
+
+#[derive(Debug, Default)]
+pub struct Epoch {
+    pub seconds: f64,
+    /// These two are shares of the dataset.
+    pub fetched: f64,
+    pub written: f64,
+    pub waited_seconds: f64,
+}
+
+pub struct World {
+    pub store: Arc<Store>,
+    pub disk: Arc<MemoryDisk>,
+    pub vfs: Arc<Vfs>,
+}
+
+impl World {
+    /// 2,000 samples, and tiers that hold `share` of them.
+    pub fn holding(share: f64) -> Self {
+        let store = Store::new(2000, SAMPLE_BYTES);
+        let bytes = (store.total_bytes() as f64 * share) as u64;
+        let ram_bytes = (bytes / 2).min(32 * MIB);
+        Self::new(store, ram_bytes, bytes - ram_bytes, Arc::default())
+    }
+
+    pub fn new(store: Arc<Store>, ram_bytes: u64, disk_bytes: u64, disk: Arc<MemoryDisk>) -> Self {
+        Self::try_new(store, ram_bytes, disk_bytes, disk).unwrap()
+    }
+
+    pub fn try_new(
+        store: Arc<Store>,
+        ram_bytes: u64,
+        disk_bytes: u64,
+        disk: Arc<MemoryDisk>,
+    ) -> anyhow::Result<Self> {
+        fastrand::seed(0);
+        let options = Options {
+            ram_bytes,
+            cache_dir: Default::default(),
+            disk_bytes,
+            metadata_ttl: Some(Duration::from_secs(60)),
+            source_bandwidth: None,
+            snapshot: None,
+            ownership: Some(Ownership {
+                uid: 0,
+                gid: 0,
+                file_mode: 0o644,
+                dir_mode: 0o755,
+            }),
+            allow_other: false,
+        };
+        let memory = Memory {
+            catalog: tempfile::tempfile()?,
+            plans: tempfile::tempfile()?,
+        };
+        let source = Source::new(Arc::new(Remote(store.clone())), Duration::from_secs(600));
+        let vfs = Vfs::open_on(disk.clone(), source, options, memory)?;
+        Ok(Self { store, disk, vfs })
+    }
+
+    pub async fn plan(&self, name: &str, epochs: &[&[usize]]) {
+        let whole = |epoch: &&[usize]| epoch.iter().map(|&sample| (sample, None)).collect();
+        self.plan_as(0, name, &epochs.iter().map(whole).collect::<Vec<_>>())
+            .await;
+    }
+
+    pub async fn plan_as(&self, uid: u32, name: &str, epochs: &[Vec<(usize, Option<Range<u64>>)>]) {
+        let mut body = Vec::new();
+        for epoch in epochs {
+            for (sample, bytes) in epoch.iter().cloned() {
+                wire::Entry {
+                    path: path(sample).as_bytes(),
+                    bytes,
+                }
+                .encode(&mut body);
+            }
+            wire::end_epoch(&mut body);
+        }
+        let plan = self.vfs.prefetcher.plan(
+            Caller::operator(uid),
+            FileId::ROOT,
+            Some(name.into()),
+            body.into(),
+        );
+        assert_eq!(plan.await.unwrap().missing, 0);
+    }
+
+    /// Reads as the kernel would, a block's length at a time.
+    pub async fn read(&self, sample: usize, bytes: Range<u64>, thread: u32) {
+        let mut id = FileId::ROOT;
+        for name in path(sample).split('/') {
+            id = self.vfs.catalog.lookup(id, name.as_bytes()).await.unwrap();
+        }
+        for start in bytes.clone().step_by(READ_BYTES as usize) {
+            let end = bytes.end.min(start + READ_BYTES);
+            let data = self
+                .vfs
+                .read(id, start, (end - start) as u32, thread)
+                .finish()
+                .await
+                .unwrap();
+            let (read, expected) = (
+                data.slices().collect::<Vec<_>>().concat(),
+                self.store.content(sample, start..end),
+            );
+            assert!(read == expected, "sample {sample} is wrong at {start}");
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Batch `k` goes to worker `k % workers`.
+    pub async fn epoch(&self, order: &[usize], job: Job) -> Epoch {
+        let work = |worker: usize| async move {
+            let mut rng = rng(worker as u64);
+            for batch in order.chunks(job.batch).skip(worker).step_by(job.workers) {
+                for &sample in batch.iter().filter(|_| rng.f64() >= job.hidden) {
+                    self.read(sample, 0..self.store.size, job.first_thread + worker as u32)
+                        .await;
+                }
+                sleep(job.compute).await;
+            }
+        };
+        self.measure(join_all((0..job.workers).map(work))).await
+    }
+
+    pub async fn measure(&self, work: impl Future) -> Epoch {
+        let (start, before) = (
+            Instant::now(),
+            (self.store.fetched_bytes(), self.vfs.stats()),
+        );
+        work.await;
+        let (total, stats) = (self.store.total_bytes() as f64, self.vfs.stats());
+        Epoch {
+            seconds: start.elapsed().as_secs_f64(),
+            fetched: (self.store.fetched_bytes() - before.0) as f64 / total,
+            written: (stats.disk.written_bytes - before.1.disk.written_bytes) as f64 / total,
+            waited_seconds: stats.reads.waited_seconds - before.1.reads.waited_seconds,
+        }
+    }
+
+    /// The share of the link that an epoch would have used had it fetched `share` of the dataset.
+    pub fn speed(&self, epoch: &Epoch, share: f64) -> f64 {
+        let speed = share * self.store.total_bytes() as f64 / RATE / epoch.seconds;
+        println!("{speed:.3} of the link at {share:.3}: {epoch:.3?}");
+        speed
+    }
+}
