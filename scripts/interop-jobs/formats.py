@@ -116,6 +116,7 @@ def parquet(root: Path) -> None:
 def safetensors(root: Path) -> None:
     from safetensors.torch import load_file
 
+    seed()
     for name, tensor in sorted(load_file(root / "model.safetensors").items()):
         record(name.encode(), tensor)
 

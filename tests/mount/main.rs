@@ -5,6 +5,7 @@ mod config;
 mod crash;
 mod disk_faults;
 mod freshness;
+mod fuzzed;
 mod harness;
 mod host;
 mod lifecycle;
