@@ -2,7 +2,10 @@
 //!
 //! Whoever can connect may read them, so they hold no file's name and no plan's.
 
-use crate::stats::{PlanStats, Stats};
+use crate::{
+    source::SharedStats,
+    stats::{PlanStats, Stats},
+};
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode, header::CONTENT_TYPE};
 use http_body_util::Full;
@@ -117,6 +120,9 @@ fn render(stats: &Stats, mount_point: &Path, started: Duration) -> String {
     reads(&mut page, stats);
     source(&mut page, stats);
     tiers(&mut page, stats);
+    if let Some(stats) = &stats.source.shared {
+        shared(&mut page, stats);
+    }
     plans(&mut page, stats);
     page.0
 }
@@ -168,6 +174,17 @@ fn tiers(page: &mut Page, Stats { ram, disk, catalog, .. }: &Stats) {
 }
 
 #[rustfmt::skip]
+fn shared(page: &mut Page, shared: &SharedStats) {
+    page.one("shared_usable", "Whether the shared cache is in use.", u8::from(shared.usable));
+    page.by("outcome", "shared_requests_total", "Requests to the shared cache.",
+        &[("hit", shared.hits), ("miss", shared.misses), ("damaged", shared.damaged),
+          ("error", shared.errors)]);
+    page.by("outcome", "shared_bytes_total", "Bytes from and for the shared cache.",
+        &[("read", shared.hit_bytes), ("written", shared.written_bytes),
+          ("dropped", shared.dropped_bytes)]);
+}
+
+#[rustfmt::skip]
 fn plans(page: &mut Page, Stats { plans, passes, .. }: &Stats) {
     let sum = |field: &dyn Fn(&PlanStats) -> u64| plans.iter().map(field).sum::<u64>();
     let states = ["waiting", "followed", "not followed", "finished"];
@@ -205,7 +222,9 @@ mod tests {
 
     #[test]
     fn the_dashboard_the_alerts_and_the_manual_name_real_metrics() {
-        let page = render(&Stats::default(), Path::new("/mnt"), Duration::ZERO);
+        let mut stats = Stats::default();
+        stats.source.shared = Some(SharedStats::default());
+        let page = render(&stats, Path::new("/mnt"), Duration::ZERO);
         let names = |text: &str| -> std::collections::BTreeSet<String> {
             let words = text.split(|letter: char| !letter.is_ascii_lowercase() && letter != '_');
             let metrics = words.filter(|word| word.starts_with("aicache_"));

@@ -23,10 +23,13 @@ tests:
       - {series: 'aicache_read_wait_seconds_total{instance="well"}', values: 0+6x60}
       - {series: 'aicache_source_throttled_total{instance="sick"}', values: 0+600x60}
       - {series: 'aicache_source_throttled_total{instance="well"}', values: 0+1x60}
+      - {series: 'aicache_shared_usable{instance="sick"}', values: 0x60}
+      - {series: 'aicache_shared_usable{instance="well"}', values: 1x55 0x4}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 1h
         exp_samples:
+          - {labels: '{alertname="AicacheSharedCacheUnusable",instance="sick"}', value: 1}
           - {labels: '{alertname="AicacheDown",instance="sick"}', value: 1}
           - {labels: '{alertname="AicacheReadsFailing",instance="sick"}', value: 1}
           - {labels: '{alertname="AicacheSourceUnreachable",instance="sick"}', value: 1}

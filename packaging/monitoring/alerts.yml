@@ -47,6 +47,14 @@ groups:
           summary: "The cache disk on {{ $labels.instance }} returns damaged blocks."
           action: They were fetched again. Unless the host has just lost power, check the disk's health.
 
+      - alert: AicacheSharedCacheUnusable
+        expr: aicache_shared_usable == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has set its shared cache aside."
+          action: Restore the store. Until then, every node reads from the source.
+
       - alert: AicacheReadersWaiting
         expr: rate(aicache_read_wait_seconds_total[5m]) > 1
         for: 30m

@@ -23,7 +23,7 @@ const REFRESH: Duration = Duration::from_secs(1);
 const WINDOW: usize = 5;
 /// With fewer reads than this waiting on average, a loader's own queue hides the waits.
 const NOTICEABLE_WAITERS: f64 = 0.1;
-const MAX_PLAN_ROWS: usize = 8;
+const MAX_PLAN_ROWS: usize = 7;
 const NAME_COLUMNS: usize = 26;
 const BAR_COLUMNS: usize = 20;
 
@@ -124,6 +124,9 @@ impl Change<'_> {
         } else if self.now.disk.state.starts_with("not ") {
             let cure = "Free space on the cache disk, or replace it.";
             ("the disk tier has stepped aside", cure)
+        } else if self.now.source.shared.as_ref().is_some_and(|it| !it.usable) {
+            let cure = "Restore its store. Reads go to the source meanwhile.";
+            ("the shared cache has stepped aside", cure)
         } else if any_plan("followed") {
             let cure = "Add cache, warm it before the job, or get a faster link.";
             ("the source cannot keep ahead of the plan", cure)
@@ -172,6 +175,11 @@ impl Change<'_> {
                 state => format!("disk      {state}"),
             },
         ]);
+        if let Some(shared) = &source.shared {
+            let read = self.speed(|it| it.source.shared.as_ref().map_or(0, |it| it.hit_bytes));
+            let state = if shared.usable { "" } else { ", set aside" };
+            lines.push(format!("shared    {read:>11} fetched{state}"));
+        }
         if self.now.reads.errors > 0 {
             let errors = self.now.reads.errors;
             lines.push(format!("errors    {errors} reads have failed; see the log"));
@@ -261,11 +269,14 @@ mod tests {
     #[test]
     fn a_wait_is_put_down_to_its_most_pressing_cause() {
         type Trouble = fn(&mut Stats);
-        let troubles: [(&str, Trouble); 7] = [
+        let troubles: [(&str, Trouble); 8] = [
             ("no order is known", |_| ()),
             ("do not follow", |it| it.plans.push(plan("not followed"))),
             ("keep ahead", |it| it.plans.push(plan("followed"))),
-            ("stepped aside", |it| it.disk.state = "not writing".into()),
+            ("shared cache has", |it| {
+                it.source.shared = Some(Default::default())
+            }),
+            ("disk tier has", |it| it.disk.state = "not writing".into()),
             ("are failing", |it| it.source.retries = 9),
             ("throttling", |it| it.source.throttled = 9),
             ("does not answer", |it| it.source.reachable = false),
@@ -290,7 +301,7 @@ mod tests {
     #[test]
     fn many_plans_with_odd_names_fit_a_small_terminal() {
         let view = view_after(|now| now.plans = vec![plan("followed"); 100]);
-        assert!(view.contains("and 92 more") && !view.contains('\x1b'));
+        assert!(view.contains("and 93 more") && !view.contains('\x1b'));
         assert!(view.lines().count() < 24 && view.lines().all(|line| line.len() <= 80));
     }
 }
