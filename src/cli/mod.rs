@@ -131,6 +131,19 @@ pub fn complain(message: impl Display) {
     let _ = writeln!(io::stderr(), "aicache: {}", one_line(message));
 }
 
+/// Says why a user's command did not start, and returns the status that a shell would.
+fn not_run(command: &std::process::Command, error: &io::Error) -> ExitCode {
+    complain(format_args!(
+        "cannot run {}: {error}",
+        command.get_program().display()
+    ));
+    ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
+        127
+    } else {
+        126
+    })
+}
+
 fn is_help(error: &clap::Error) -> bool {
     !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
 }

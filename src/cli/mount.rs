@@ -7,7 +7,6 @@ use crate::{
 use anyhow::Result;
 use std::{
     ffi::OsString,
-    io::ErrorKind,
     os::unix::process::ExitStatusExt,
     path::PathBuf,
     process::{Command, ExitCode},
@@ -41,19 +40,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 /// The exit status is the one that a shell would give.
 fn run_job(setup: &Setup, command: &mut Command) -> Result<ExitCode> {
-    let code = match Task::join(setup)?.run(command) {
-        Ok(status) => status.code().unwrap_or(128 + status.signal().unwrap_or(0)),
-        Err(error) => {
-            let program = command.get_program().display();
-            super::complain(format_args!("cannot run {program}: {error}"));
-            if error.kind() == ErrorKind::NotFound {
-                127
-            } else {
-                126
-            }
+    Ok(match Task::join(setup)?.run(command) {
+        Ok(status) => {
+            ExitCode::from(status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8)
         }
-    };
-    Ok(ExitCode::from(code as u8))
+        Err(error) => super::not_run(command, &error),
+    })
 }
 
 #[derive(clap::Args)]

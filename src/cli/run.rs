@@ -3,13 +3,13 @@
 //! The command replaces this process, so its signals, terminal and exit status are its own. The
 //! client's files therefore outlive us: each version is unpacked once, into a private directory.
 
-use super::complain;
+use super::{complain, not_run};
 use anyhow::{Context, bail, ensure};
 use std::{
     env,
     ffi::OsString,
     fs,
-    io::{ErrorKind, Write},
+    io::Write,
     os::unix::{
         fs::{DirBuilderExt, MetadataExt},
         process::CommandExt,
@@ -17,10 +17,6 @@ use std::{
     path::{Path, PathBuf},
     process::{Command, ExitCode},
 };
-
-/// The statuses that a shell gives.
-const NOT_RUNNABLE: u8 = 126;
-const NOT_FOUND: u8 = 127;
 
 macro_rules! client_files {
     ($($module:literal),*) => {
@@ -66,11 +62,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         Err(error) => complain(format_args!("running without the Python client: {error:#}")),
     }
     let error = command.exec();
-    complain(format_args!("cannot run {}: {error}", program.display()));
-    Ok(ExitCode::from(match error.kind() {
-        ErrorKind::NotFound => NOT_FOUND,
-        _ => NOT_RUNNABLE,
-    }))
+    Ok(not_run(&command, &error))
 }
 
 /// The job's `PYTHONPATH`, with the client in front.

@@ -85,7 +85,8 @@ impl Drop for Task {
     /// The last task waits for the cache to be saved, since the job's processes end with it.
     fn drop(&mut self) {
         self.marks.clear(Mark::Task);
-        while self.marks.seen(Mark::Job(&self.device)) && !self.marks.seen(Mark::Task) {
+        let seen = |mark| self.marks.seen(mark);
+        while (seen(Mark::Job(&self.device)) || seen(Mark::Saving)) && !seen(Mark::Task) {
             std::thread::sleep(Duration::from_millis(10));
         }
     }

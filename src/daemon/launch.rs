@@ -8,6 +8,10 @@ use super::{
 };
 use crate::sys::process;
 use anyhow::{Context, Result, bail};
+use nix::{
+    sched::{CpuSet, sched_setaffinity},
+    unistd::Pid,
+};
 use std::process::{Command, Stdio};
 
 /// Returns once the mount has gone again.
@@ -19,7 +23,6 @@ pub fn foreground(setup: Setup) -> Result<()> {
 /// Returns once reads work, with a line for the user.
 pub fn background(setup: &Setup, for_job: bool) -> Result<String> {
     let (link, input) = Link::new()?;
-    process::keep_descriptors_from_children()?;
     let mut command = Command::new(std::env::current_exe()?);
     command.arg("supervise").args(for_job.then_some("--job"));
     command
@@ -44,6 +47,10 @@ pub fn background(setup: &Setup, for_job: bool) -> Result<String> {
 pub fn supervise(setup: Result<Setup>, for_job: bool) -> Result<()> {
     let link = Link::to_parent()?;
     nix::unistd::setsid()?;
+    process::close_inherited()?;
+    if for_job {
+        use_every_cpu();
+    }
     log::start();
     let mode = if for_job { Mode::Job } else { Mode::Background };
     let ready = |summary: &str| Ok(link.send(&Report::Mounted(summary.into()), &[])?);
@@ -52,4 +59,12 @@ pub fn supervise(setup: Result<Setup>, for_job: bool) -> Result<()> {
         let _ = link.send(&Report::Failed(format!("{error:#}")), &[]);
     }
     result
+}
+
+/// A launcher binds each task to its own cores, but the mount serves them all. The kernel keeps
+/// it within the job's cpuset.
+fn use_every_cpu() {
+    let mut all = CpuSet::new();
+    (0..CpuSet::count()).for_each(|cpu| _ = all.set(cpu));
+    let _ = sched_setaffinity(Pid::from_raw(0), &all);
 }

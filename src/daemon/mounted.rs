@@ -15,7 +15,8 @@ pub struct Mounted {
     pub connection: Connection,
     entry: Entry,
     marks: Rc<Marks>,
-    for_job: bool,
+    /// Not shared with the serving process, because it is the supervisor that ends a job's mount.
+    job: Option<Marks>,
     detached: bool,
 }
 
@@ -37,22 +38,22 @@ impl Mounted {
             connection: Connection::accept(device, journal)?,
             entry: entry.context("it was unmounted at once")?,
             marks,
-            for_job,
+            job: for_job.then(|| Marks::of(&setup.point)).transpose()?,
             detached: false,
         };
         let device = &mounted.entry.device;
         mounted.marks.set(Mark::Connected(device))?;
         mounted.marks.set(Mark::Holding(device))?;
         mounted.marks.set(Mark::Serves(device, &setup.dataset()))?;
-        if for_job {
-            mounted.marks.set(Mark::Job(device))?;
+        if let Some(job) = &mounted.job {
+            job.set(Mark::Job(device))?;
         }
         Ok(mounted)
     }
 
     /// Whether a job's task relies on the mount, which a signal to the whole job must then spare.
     pub fn has_tasks(&self) -> bool {
-        self.for_job && self.marks.seen(Mark::Task)
+        self.job.is_some() && self.marks.seen(Mark::Task)
     }
 
     /// Whether the mount has gone, or has just been taken down after a job's last task.
@@ -61,7 +62,7 @@ impl Mounted {
             self.detach();
         }
         let turn = || self.marks.take_turn(Mark::Joining, Duration::ZERO);
-        if !self.detached && self.for_job && !self.has_tasks() && turn().unwrap_or(false) {
+        if !self.detached && self.job.is_some() && !self.has_tasks() && turn().unwrap_or(false) {
             if !self.has_tasks() {
                 self.detach();
             }

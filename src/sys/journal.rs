@@ -8,7 +8,7 @@
 //! request. So this module stands in for libc's `read` and `writev`, which fuser calls. Until
 //! [`Journal::record`] is called, and for every other descriptor, they are the plain system calls.
 
-use nix::sys::mman::{MapFlags, ProtFlags, mmap};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use parking_lot::{Condvar, Mutex};
 use std::{
     collections::HashMap,
@@ -17,6 +17,7 @@ use std::{
     io,
     num::NonZeroUsize,
     os::fd::RawFd,
+    ptr::NonNull,
     sync::{
         OnceLock,
         atomic::{AtomicU32, Ordering::SeqCst},
@@ -59,7 +60,6 @@ struct Slots {
 }
 
 impl Journal {
-    /// Maps `file` for the rest of the process's life.
     pub fn open(file: &File) -> io::Result<Self> {
         file.set_len(BYTES.get() as u64)?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
@@ -108,7 +108,7 @@ impl Journal {
 
     /// A slot's first word: the length of its request, or 0.
     fn length(&self, slot: u32) -> &AtomicU32 {
-        // SAFETY: a slot starts on a page of a mapping that is never removed.
+        // SAFETY: a slot starts on a page of a mapping that lasts as long as `self`.
         unsafe { AtomicU32::from_ptr(self.start(slot).cast()) }
     }
 
@@ -173,6 +173,15 @@ impl Journal {
         let slot = self.slots.lock().by_unique.remove(&unique);
         if let Some(slot) = slot {
             self.release(slot);
+        }
+    }
+}
+
+impl Drop for Journal {
+    fn drop(&mut self) {
+        if let Some(start) = NonNull::new(self.start(0)) {
+            // SAFETY: whatever points into the mapping borrows `self`.
+            let _ = unsafe { munmap(start.cast(), BYTES.get()) };
         }
     }
 }

@@ -43,13 +43,17 @@ pub fn unblock_signals(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) }
 }
 
-/// Keeps every descriptor above standard error from this process's children. A daemon that
-/// inherited its caller's pipe or lock would hold it for as long as the mount lasts.
-pub fn keep_descriptors_from_children() -> io::Result<()> {
+/// Closes what this process inherited above standard error. A daemon that kept its caller's pipe
+/// or lock would hold it for as long as the mount lasts.
+pub fn close_inherited() -> io::Result<()> {
     for entry in std::fs::read_dir("/proc/self/fd")? {
         if let Ok(fd @ 3..) = entry?.file_name().to_string_lossy().parse::<RawFd>() {
-            // SAFETY: the flag changes nothing until an exec, and a stale number fails with EBADF.
-            unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) };
+            // SAFETY: all that this program opens is closed on exec, so the rest has no owner.
+            unsafe {
+                if libc::fcntl(fd, libc::F_GETFD) == 0 {
+                    libc::close(fd);
+                }
+            }
         }
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! Mounting, unmounting, and mounts that last as long as a command.
 
 use crate::harness::{Mount, aicache, fail, is_mounted, names, succeed, testbed_with, wait_until};
-use crate::processes::{isolated_shell, log, server, supervisor, through, wait_for_exit};
+use crate::processes::{isolated_shell, log, server, status, supervisor, through, wait_for_exit};
 use aicache::testbed::{Faults, Series};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
@@ -298,4 +298,34 @@ fn a_background_mount_keeps_nothing_of_its_callers_open() {
             .arg(&lock)
             .arg("true"),
     );
+}
+
+#[test]
+fn a_command_keeps_its_launchers_descriptors_and_cores_and_the_mount_gets_every_core() {
+    let (_source, mount) = small_dataset();
+    let cores = |pid| status(pid, "Cpus_allowed_list:").unwrap();
+    let all = cores(Pid::this());
+    let one = all.split([',', '-']).next().unwrap();
+    let launcher = format!("exec taskset -c {one} \"$@\" 3>&1");
+    let leading = ["-c", &launcher, "sh", env!("CARGO_BIN_EXE_aicache")];
+    let mut command = through("sh", &leading, &mount.command());
+    command.args(["--", "sh", "-c", "echo >&3; read line"]);
+    let mut task = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    wait_until_running(&mut task);
+    assert_eq!(cores(pid(&task)), one);
+    assert!(all == one || cores(server(&mount)) != one);
+    task.wait().unwrap();
+}
+
+#[test]
+fn a_task_ends_even_if_the_supervisor_was_killed() {
+    let (_source, mount) = small_dataset();
+    let mut task = start_task(&mount);
+    wait_until_running(&mut task);
+    kill(supervisor(&mount), Signal::SIGKILL).unwrap();
+    assert_eq!(task.wait_with_output().unwrap().stdout, b"sample");
 }

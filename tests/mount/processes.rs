@@ -16,7 +16,7 @@ pub fn supervisor(mount: &Mount) -> Pid {
     Pid::from_raw(status(server(mount), "PPid:").unwrap().parse().unwrap())
 }
 
-fn status(pid: Pid, field: &str) -> Option<String> {
+pub fn status(pid: Pid, field: &str) -> Option<String> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     status
         .lines()
