@@ -108,7 +108,7 @@ impl Window {
         };
         let (least, most) = (share(128, 5 << 20), share(32, 16 << 20));
         Self {
-            bytes: most,
+            bytes: least,
             least,
             most,
         }

@@ -15,11 +15,12 @@ use tokio::{sync::watch, time::Instant};
 
 /// How long the caller waits to hear of missing paths, once any path has been found.
 const PATIENCE: Duration = Duration::from_millis(300);
+/// A batch that takes longer than this has asked the source.
 const WAITED: Duration = Duration::from_millis(5);
 const EXAMPLES: usize = 5;
 /// Entries in the first batch and in the largest.
-const BATCH: (usize, usize) = (128, 2048);
-const PARALLEL_LOOKUPS: usize = 128;
+const BATCH: (usize, usize) = (PARALLEL_LOOKUPS, 2048);
+const PARALLEL_LOOKUPS: usize = 160;
 /// A shorter order is looked up name by name, since its directories may be huge.
 const LIST_FROM_ENTRIES: u32 = 256;
 const STAT_FIRST_ENTRIES: u64 = 3072;
@@ -115,7 +116,6 @@ impl Prefetcher {
         let (mut id, mut items, mut earlier) = (None, Vec::new(), Vec::new());
         while !receipt.resolved {
             let batch: Vec<_> = entries.by_ref().take(batch_len).collect();
-            batch_len = (batch_len * 2).min(BATCH.1);
             // Where a listing gives no versions, the first files need a stat each in any case.
             let is_past_start = receipt.found + receipt.missing >= STAT_FIRST_ENTRIES;
             let among_many =
@@ -140,12 +140,18 @@ impl Prefetcher {
                     },
                 });
             }
+            // Prefetch must not run dry behind a long batch of slow lookups.
+            let waited = started.elapsed() > WAITED;
+            batch_len = if waited {
+                BATCH.0
+            } else {
+                (batch_len * 2).min(BATCH.1)
+            };
             receipt.resolved = receipt.found + receipt.missing == receipt.paths;
             // An order of which nothing exists must not replace a plan that works.
             // Nothing is evicted for a plan that is only partly known, so a short one comes in whole
             // unless it has to wait for the source.
-            let is_due =
-                receipt.resolved || items.len() >= BATCH.1 * 4 || started.elapsed() > WAITED;
+            let is_due = receipt.resolved || items.len() >= BATCH.1 * 4 || waited;
             if receipt.found > 0 && is_due {
                 let plans = &mut self.predictors.lock().plans;
                 let id = match id {

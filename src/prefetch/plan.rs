@@ -28,6 +28,7 @@ const SURELY_FOLLOWS: u8 = 5;
 const MAX_SCORE: u8 = 8;
 /// How far past the readers a read is believed without being sure of its thread.
 const REACH: u32 = 8192;
+const MIN_REACH: u32 = 64;
 /// Workers start at different times, so at first the earliest one says nothing of what was skipped.
 const START_UP: Duration = Duration::from_millis(200);
 const DOUBTED_BELOW: f32 = 0.15;
@@ -188,7 +189,10 @@ impl Plan {
             };
         }
         let is_sure = reader.score >= SURELY_FOLLOWS;
-        let near = self.low..self.high.saturating_add(REACH);
+        let near = self.low
+            ..self
+                .high
+                .saturating_add(REACH.min(epoch.len() as u32 / 8).max(MIN_REACH));
         if reader.score < FOLLOWS {
             reader.position = None;
             return false;
@@ -305,10 +309,12 @@ impl Plan {
         (self.held_bytes, self.sweep) = (0, Sweep::at(to));
     }
 
-    /// Gives up what it holds beyond its share, latest first, if its readers have paused.
-    pub fn make_way(&mut self, now: Instant) {
+    /// Gives up what it holds beyond its share, latest first, if it has no readers or they have
+    /// paused while another plan's have not.
+    pub fn make_way(&mut self, for_another: bool, now: Instant) {
+        let must = self.is_doubted(now) || (for_another && now - self.pace.last > PAUSED);
         while self.held_bytes > self.share
-            && now - self.pace.last > PAUSED
+            && must
             && let Some((at, hold)) = self.holds.pop_last()
         {
             self.held_bytes -= hold.bytes;
@@ -330,12 +336,12 @@ impl Plan {
     /// Gives up the entries that every reader has passed.
     pub fn settle(&mut self, now: Instant) {
         self.readers.retain(|_, reader| now - reader.at < SILENCE);
-        match self
-            .readers
-            .values()
-            .filter_map(|reader| reader.position)
-            .min()
-        {
+        let positions = || self.readers.values().filter_map(|reader| reader.position);
+        // Not the highest ever, which one chance match would leave too high for good.
+        self.high = positions()
+            .max()
+            .map_or(self.high, |at| self.low.max(at + 1));
+        match positions().min() {
             Some(slowest) if self.followed_since.is_some_and(|at| now - at >= START_UP) => {
                 self.skip_to(slowest);
             }

@@ -132,9 +132,7 @@ impl Plans {
             let sharers = sharers.map(|plans| plans * plans_of_user.len() as u64);
             plan.share = sharers.map_or(0, |sharers| (window_bytes / sharers).max(BLOCK_BYTES));
             plan.weight = sharers.unwrap_or(MAX_PLANS as u64);
-            if hungry > usize::from(is_hungry(plan)) {
-                plan.make_way(now);
-            }
+            plan.make_way(hungry > usize::from(is_hungry(plan)), now);
             // A plan that was new or stalled catches up a little, not for all that it missed.
             let catch_up = window_bytes * plans_of_user.values().sum::<u64>();
             plan.served = plan.served.max(most_served.saturating_sub(catch_up));

@@ -275,6 +275,17 @@ async fn a_wholly_wrong_plan_costs_little() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_wrong_order_does_not_hinder_swapping() {
+    let world = World::holding(0.5);
+    let orders = orders(&world, 4);
+    world.epoch(&orders[0], JOB).await;
+    let without = world.epoch(&orders[1], JOB).await;
+    world.plan("wrong", &[&orders[3]]).await;
+    let with = world.epoch(&orders[2], JOB).await;
+    assert!(world.speed(&with, 0.5) > world.speed(&without, 0.5) / 1.1);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_plan_that_nobody_follows_lapses_and_gives_up_its_space() {
     let world = World::holding(0.25);
     let order = world.store.shuffled(0);
