@@ -19,7 +19,7 @@ from .mount import capacity_flags
 from .readers import read_forward
 from .rig import TARGET, Rig, parse, parser
 from .sweep import PLANNED, UNPLANNED
-from .system import run
+from .system import files_under, run
 
 # A heading, and each system's speed.
 Panels = Iterator[tuple[str, dict[str, float]]]
@@ -37,6 +37,9 @@ def from_source(rig: Rig, share: float, rate: float, heading: str) -> Panels:
     for peer in peers.installed(rig.options):
         if peer.bounded or not share:
             roots[peer.name], _ = peer.mount(rig, series.samples(), capacity)
+    # A loader lists its dataset first, which spares some peers a request for each sample.
+    for root in roots.values():
+        files_under(root)
     readers = rig.readers()
     orders = [series.shuffled(epoch) for epoch in range(5)]
     unmeasured, measured = (orders[:2], orders[2:4]) if share else ([], orders[:1])
