@@ -33,11 +33,10 @@ class Unread(DatasetFolder):
 
 
 def timed_request(directory: str, header: dict[str, Any], body: Any = b"") -> Any:
+    cost.setdefault("first_plan", time.monotonic() - start)
     value = request(directory, header, body)
-    if header["op"] == "plan":
-        cost.setdefault("first_plan", time.monotonic() - start)
-        if value["paths"] >= count:
-            cost.update(cpu=time.thread_time(), whole_plan=time.monotonic() - start)
+    if header["op"] == "plan" and value["paths"] >= count:
+        cost.update(cpu=time.thread_time(), whole_plan=time.monotonic() - start)
     return value
 
 
@@ -64,6 +63,7 @@ usual = steps_a_second(lambda seconds: seconds > 0.5)
 batches = iter(torch.utils.data.DataLoader(Unread(), batch_size=256, shuffle=True))
 start = time.monotonic()
 next(batches)
+cost["first_batch"] = time.monotonic() - start
 cost["speed"] = steps_a_second(lambda seconds: "whole_plan" in cost or seconds > 120) / usual
 for _ in range(3):
     next(batches)

@@ -17,6 +17,11 @@ from .environments import OLD_TORCH, TENSORFLOW, TORCH, Environment
 from .jobs import CLIENT, JOBS, execute, make_data
 from .minio import LOOPBACK, Minio, free_port
 
+TORCHRUN = (
+    f"-m torch.distributed.run --nproc-per-node=2 --master-addr={LOOPBACK} --master-port={{port}}"
+)
+ACCELERATE = "-m accelerate.commands.launch --cpu --num_processes=1"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -25,17 +30,15 @@ class Job:
     data: str = "images"
     environment: Environment = TORCH
     ranks: int = 1
-    torchrun: bool = False
+    # The arguments that come between `python` and the script.
+    launcher: str = ""
     # Whether it imports the client itself. Otherwise `aicache run` brings it.
     imports_client: bool = False
     plans: bool = True
     flags: tuple[str, ...] = ()
 
     def command(self, rig: Rig, root: Path, traces: Path) -> list[object]:
-        launcher: list[object] = []
-        if self.torchrun:
-            launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={self.ranks}"]
-            launcher += [f"--master-addr={LOOPBACK}", f"--master-port={free_port()}"]
+        launcher = self.launcher.format(port=free_port()).split()
         python = self.environment.program(rig)
         return [python, *launcher, JOBS / self.script, self.recipe, root, traces]
 
@@ -77,7 +80,7 @@ def _format(name: str, **differences: Any) -> Job:
     return replace(Job(name, "formats.py", name, imports_client=True), **differences)
 
 
-_PLAIN, _DISTRIBUTED = Job("plain"), Job("distributed", ranks=2, torchrun=True)
+_PLAIN, _DISTRIBUTED = Job("plain"), Job("distributed", ranks=2, launcher=TORCHRUN)
 
 LOADERS: dict[str, Case] = {
     "client": partial(client_tests, environment=TORCH),
@@ -93,7 +96,8 @@ LOADERS: dict[str, Case] = {
     "resume": Job("resume"),
     "lightning": Job("lightning", ranks=2),
     "lightning-weighted": Job("lightning_weighted", ranks=2),
-    "accelerate": Job("accelerate", ranks=2, torchrun=True),
+    "accelerate": Job("accelerate", ranks=2, launcher=TORCHRUN),
+    "accelerate-launch": Job("accelerate", launcher=ACCELERATE),
 }
 FORMATS: dict[str, Case] = {
     "webdataset": _format("webdataset"),

@@ -73,8 +73,9 @@ def client_cost(rig: Rig, count: int) -> Figures:
         "in the client, on the training thread, at the start", cost["start"] * 1e3, MILLISECONDS
     )
     yield Figure("the same, for each batch", cost["batch"] * 1e6, "{:.1f} µs")
-    yield Figure("until the daemon has a first plan", cost["first_plan"], SECONDS)
-    yield Figure(f"until it has all {series.count:,} paths", cost["whole_plan"], SECONDS)
+    yield Figure("until the loader has drawn its first batch", cost["first_batch"], SECONDS)
+    yield Figure("until a first plan is sent", cost["first_plan"], SECONDS)
+    yield Figure(f"until the daemon has all {series.count:,} paths", cost["whole_plan"], SECONDS)
     yield Figure("of CPU on the client's thread", cost["cpu"], SECONDS)
     yield Figure("of its usual speed, a busy training loop meanwhile", cost["speed"], SHARE)
 
