@@ -128,6 +128,20 @@ def csv(root: Path) -> None:
         record(chunk.to_numpy())
 
 
+def huggingface(root: Path) -> None:
+    """The first pass writes cache files beside the data, and the second finds them there."""
+    from datasets import load_from_disk
+
+    for _ in range(EPOCHS):
+        splits = load_from_disk(root).shuffle(seed=0)
+        splits = splits.map(lambda row: {"first": row["tokens"][0]}, num_proc=2)
+        splits = splits.filter(lambda row: row["label"] % 2 == 0)
+        for name, split in splits.items():
+            record(str(len(list(root.glob(f"{name}/cache-*.arrow")))).encode())
+            for batch in split.iter(500):
+                record(*batch.values())
+
+
 if __name__ == "__main__":
     seed()
     globals()[sys.argv[1]](Path(sys.argv[2]))

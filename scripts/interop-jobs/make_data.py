@@ -93,5 +93,15 @@ def csv(root: Path) -> None:
     pyarrow.csv.write_csv(table, root / "table.csv")
 
 
+def huggingface(root: Path) -> None:
+    from datasets import Dataset, DatasetDict
+
+    def split(rows: int) -> Dataset:
+        tokens = rng.integers(0, 50_000, (rows, 256), np.int32)
+        return Dataset.from_dict({"tokens": tokens, "label": rng.integers(0, 10, rows)})
+
+    DatasetDict(train=split(8000), test=split(1000)).save_to_disk(root, max_shard_size="3MB")
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

@@ -61,6 +61,7 @@ pub struct Catalog {
     identity: String,
     lifetime: Lifetime,
     ownership: Option<Ownership>,
+    dir_owner: OnceLock<u32>,
     dirs: RwLock<HashMap<FileId, Arc<Dir>>>,
     absent: moka::sync::Cache<(FileId, Vec<u8>), Moment>,
     stats_in_flight: Mutex<HashMap<(FileId, Vec<u8>), confirm::Request>>,
@@ -106,6 +107,7 @@ impl Catalog {
             source,
             lifetime,
             ownership,
+            dir_owner: OnceLock::new(),
             dirs: RwLock::default(),
             absent: moka::sync::Cache::new(ABSENT_NAMES),
             stats_in_flight: Mutex::default(),
@@ -168,7 +170,17 @@ impl Catalog {
                 _ => ownership.file_mode,
             };
         }
+        if kind == Kind::Directory
+            && let Some(&owner) = self.dir_owner.get()
+        {
+            (attrs.uid, attrs.mode) = (owner, attrs.mode | 0o700);
+        }
         Some(attrs)
+    }
+
+    /// Shows every directory as this user's, so that the kernel lets them create in it.
+    pub fn give_directories_to(&self, uid: u32) {
+        let _ = self.dir_owner.set(uid);
     }
 
     /// What `name` led to when it was last confirmed, however long ago.

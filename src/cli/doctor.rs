@@ -60,6 +60,7 @@ impl Report {
             Err(error) => return self.show("mount", Err(error)),
         };
         self.show("mount", Ok(mount.reads()))?;
+        self.show("writes", Ok(mount.writes()))?;
         self.show("source", mount.source())?;
         self.show("disk tier", Ok(mount.disk_tier()))?;
         match mount.cache_dir {

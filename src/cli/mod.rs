@@ -40,7 +40,7 @@ struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Mount a dataset, read-only, and return once it can be read
+    /// Mount a dataset, and return once it can be read
     Mount(mount::Args),
     /// Unmount, and return once the cache is saved and free for the next mount
     Umount(umount::Args),

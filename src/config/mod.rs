@@ -31,6 +31,10 @@ pub struct Settings {
     /// An empty directory; it is made if only its parent exists
     pub mountpoint: Option<PathBuf>,
 
+    /// Let programs create files beside the data; they are kept in DIR and never reach the source
+    #[arg(long, value_name = "DIR")]
+    pub overlay: Option<PathBuf>,
+
     /// Stay attached, log to standard error, and unmount on SIGTERM
     #[arg(long)]
     pub foreground: bool,

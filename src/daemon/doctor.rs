@@ -166,6 +166,7 @@ pub fn source(location: &Location, access: &Access) -> Result<Finding> {
 /// A mount that answers.
 pub struct Running {
     stats: Stats,
+    is_writable: bool,
     pub cache_dir: Option<PathBuf>,
 }
 
@@ -187,7 +188,12 @@ impl Running {
         let stats =
             stats.ok_or_else(|| anyhow!("it does not answer; see its log for a crash loop"))??;
         let cache_dir = sizes::cache_dir_of(stats.pid);
-        Ok(Self { stats, cache_dir })
+        let is_writable = entry.options.split(',').any(|option| option == "rw");
+        Ok(Self {
+            stats,
+            is_writable,
+            cache_dir,
+        })
     }
 
     pub fn reads(&self) -> Finding {
@@ -198,6 +204,15 @@ impl Running {
             )),
             errors => Warning(format!("{errors} reads have failed; its log says why")),
         }
+    }
+
+    pub fn writes(&self) -> Finding {
+        Fine(String::from(match self.is_writable {
+            true => "new files go to the overlay; the source's own stay read-only",
+            false => {
+                "it is read-only; if a program fails with EROFS (Read-only file system), mount with --overlay DIR"
+            }
+        }))
     }
 
     /// As the daemon sees it, whose credentials may not be this user's.

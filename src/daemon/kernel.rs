@@ -49,18 +49,20 @@ pub fn helper() -> Result<PathBuf> {
 }
 
 /// Mounts, and returns the device on which the kernel's requests arrive.
-pub fn attach(source: &str, point: &Path, allow_other: bool) -> Result<File> {
+pub fn attach(source: &str, point: &Path, allow_other: bool, writable: bool) -> Result<File> {
     let device = open_device()?;
     let mut options = String::from("default_permissions");
     if allow_other {
         options.push_str(",allow_other");
     }
     if !geteuid().is_root() {
-        return attach_with_helper(source, point, &options);
+        let access = if writable { "rw" } else { "ro" };
+        return attach_with_helper(source, point, &format!("{access},{options}"));
     }
     let (fd, gid) = (device.as_raw_fd(), getegid());
     let options = format!("fd={fd},rootmode=40000,user_id=0,group_id={gid},{options}");
-    let flags = MsFlags::MS_RDONLY | MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+    let mut flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+    flags.set(MsFlags::MS_RDONLY, !writable);
     match mount(Some(source), point, Some(FSTYPE), flags, Some(&*options)) {
         Ok(()) => Ok(device),
         Err(Errno::EPERM | Errno::EACCES) => {
@@ -72,7 +74,7 @@ pub fn attach(source: &str, point: &Path, allow_other: bool) -> Result<File> {
 
 fn attach_with_helper(source: &str, point: &Path, options: &str) -> Result<File> {
     let name = source.replace('\\', r"\\").replace(',', r"\,");
-    let options = format!("ro,nosuid,nodev,subtype=aicache,fsname={name},{options}");
+    let options = format!("nosuid,nodev,subtype=aicache,fsname={name},{options}");
     let (ours, theirs) = link::socket_pair()?;
     run_helper(&["-o", &options], point, theirs.into())?;
     let (_, mut descriptors) = process::receive(ours.as_fd(), &mut [0])?;

@@ -16,6 +16,7 @@ mod marks;
 pub mod mount_point;
 pub mod mount_table;
 mod mounted;
+mod overlay_dir;
 mod probe;
 pub mod serve;
 pub mod setup;

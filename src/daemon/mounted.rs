@@ -32,7 +32,8 @@ impl Mounted {
             std::fs::create_dir(&setup.point).context("it does not exist and cannot be made")?;
         }
         let source = setup.source.to_string();
-        let device = kernel::attach(&source, &setup.point, setup.settings.allow_other)?;
+        let writable = setup.settings.overlay.is_some();
+        let device = kernel::attach(&source, &setup.point, setup.settings.allow_other, writable)?;
         let entry = Table::read()?.at(&setup.point).cloned();
         let mounted = Self {
             connection: Connection::accept(device, journal)?,

@@ -7,11 +7,11 @@
 use super::link::{Link, Order, Report};
 use crate::{
     config::Settings,
-    fuse::{self, Adapter, session::Connection},
+    fuse::{self, Adapter, OverlayAdapter, session::Connection},
     metrics,
     source::{Access, Location, Source},
     sys::process,
-    vfs::{Memory, Options, Ownership, Vfs},
+    vfs::{Memory, Options, Ownership, Vfs, overlay::Overlay},
 };
 use anyhow::{Context, Result, bail};
 use nix::{
@@ -74,9 +74,18 @@ fn serve(settings: &Settings, link: &Arc<Link>) -> Result<Infallible> {
         bail!("expected to be told to open the cache");
     };
     let listener = settings.metrics.and_then(|_| descriptors.pop());
+    let overlay =
+        (settings.overlay.as_ref()).and_then(|_| descriptors.pop().zip(descriptors.pop()));
     let [catalog, plans, _cache_lock, _marks] = files(descriptors)?;
     let memory = Memory { catalog, plans };
     let vfs = runtime.block_on(Vfs::open(source, options(settings, &location)?, memory))?;
+    let open = |(memory, dir): (OwnedFd, OwnedFd)| {
+        Overlay::open(vfs.catalog.clone(), dir.into(), memory.into())
+    };
+    let overlay = overlay
+        .map(open)
+        .transpose()
+        .context("cannot read the overlay")?;
     if let Some(listener) = listener {
         let (vfs, _entered) = (vfs.clone(), runtime.enter());
         let point = settings.mountpoint.clone().unwrap_or_default();
@@ -89,28 +98,32 @@ fn serve(settings: &Settings, link: &Arc<Link>) -> Result<Infallible> {
     };
     let [device, journal] = files(descriptors)?;
     let adapter = Adapter::new(vfs.clone(), runtime.handle().clone(), supervisor_pid);
-    let session = Connection {
+    let connection = Connection {
         device,
         journal,
         init,
+    };
+    match overlay {
+        None => serve_to_the_end(connection.resume(adapter, first)?, link, &vfs, runtime)?,
+        Some(overlay) => {
+            let session = connection.resume(OverlayAdapter::new(adapter, overlay), first)?;
+            serve_to_the_end(session, link, &vfs, runtime)?;
+        }
     }
-    .resume(adapter, first)?;
-    fuse::connect(&vfs, session.notifier());
-    link.send(&Report::Done, &[])?;
-
-    wait_for_the_end(session, link, &vfs, runtime)?;
     let _ = link.send(&Report::Closing, &[]);
     runtime.block_on(vfs.close());
     process::exit_now(0)
 }
 
 /// Serves until the mount has gone, the supervisor says to close, or SIGTERM comes.
-fn wait_for_the_end(
-    session: fuser::Session<Adapter>,
+fn serve_to_the_end(
+    session: fuser::Session<impl fuser::Filesystem>,
     link: &Arc<Link>,
     vfs: &Arc<Vfs>,
     runtime: &'static Runtime,
 ) -> Result<()> {
+    fuse::connect(vfs, session.notifier());
+    link.send(&Report::Done, &[])?;
     let (unmounted, end) = mpsc::channel();
     let (terminated, told) = (unmounted.clone(), unmounted.clone());
     let named = |name: &str| thread::Builder::new().name(name.into());

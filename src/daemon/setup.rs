@@ -3,6 +3,7 @@
 use super::{
     cache_dir::{self, CacheDir},
     mount_point::resolve,
+    overlay_dir::OverlayDir,
     within,
 };
 use crate::{
@@ -79,11 +80,13 @@ impl Setup {
     /// What two mounts must agree on to show the same files.
     pub(super) fn dataset(&self) -> String {
         let snapshot = self.settings.snapshot.clone().unwrap_or_default();
+        let overlay = self.settings.overlay.clone().unwrap_or_default();
         format!(
-            "{}\0{}\0{}",
+            "{}\0{}\0{}\0{}",
             self.source,
             self.endpoint(),
-            snapshot.display()
+            snapshot.display(),
+            overlay.display()
         )
     }
 
@@ -118,7 +121,39 @@ impl Setup {
         if let Some(log) = &self.settings.log_file {
             self.ensure_apart(&resolve(log)?, "the log", "--log-file")?;
         }
-        Ok(())
+        self.overlay_place().map(drop)
+    }
+
+    /// The overlay shows all that is in its directory, so nothing else may lie there either.
+    fn overlay_place(&self) -> Result<Option<PathBuf>> {
+        let Some(place) = self.settings.overlay.as_deref().map(resolve).transpose()? else {
+            return Ok(None);
+        };
+        let mut others = vec![("the mount", self.point.clone())];
+        if let Location::Directory(source) = &self.source {
+            others.push(("the source", source.clone()));
+        }
+        others.push(("the cache directory", self.cache_place()?));
+        for (what, other) in others {
+            ensure!(
+                !place.starts_with(&other) && !other.starts_with(&place),
+                "the overlay {} {} {what}; name another with --overlay",
+                place.display(),
+                if place.starts_with(&other) {
+                    "lies inside"
+                } else {
+                    "holds"
+                },
+            );
+        }
+        Ok(Some(place))
+    }
+
+    pub(super) fn lock_overlay(&self) -> Result<Option<OverlayDir>> {
+        self.overlay_place()?
+            .as_deref()
+            .map(OverlayDir::lock)
+            .transpose()
     }
 
     /// The cache directory or, by default, the directory that it will be made in.

@@ -11,6 +11,7 @@ use super::{
     marks::{Mark, Marks},
     mount_point,
     mounted::{Mounted, shared_memory},
+    overlay_dir::OverlayDir,
     probe::{Health, Probe},
     setup::Setup,
     sizes, systemd,
@@ -55,6 +56,7 @@ pub struct Supervisor {
     plans: File,
     /// Held here so that the port stays open, and ours, between two serving processes.
     metrics: Option<TcpListener>,
+    overlay: Option<OverlayDir>,
     cache: CacheDir,
     marks: Rc<Marks>,
 }
@@ -106,6 +108,7 @@ impl Supervisor {
         let program = Program::current()?;
         std::env::set_current_dir("/")?;
         let cache = setup.lock_cache()?;
+        let overlay = setup.lock_overlay()?;
 
         // The turn lasts until the serving process shows its sizes to the next mount.
         let host = Marks::of(Path::new("/"))?;
@@ -131,6 +134,7 @@ impl Supervisor {
             catalog: shared_memory("aicache-catalog")?,
             plans: shared_memory("aicache-plans")?,
             metrics,
+            overlay,
             cache,
             marks,
         };
@@ -271,6 +275,7 @@ impl Supervisor {
         let memory = [self.catalog.as_fd(), self.plans.as_fd()];
         let locks = [self.cache.lock.as_fd(), self.marks.as_fd()];
         let mut with = [memory, locks].concat();
+        with.extend(self.overlay.iter().flat_map(OverlayDir::descriptors));
         with.extend(self.metrics.as_ref().map(AsFd::as_fd));
         worker.tell(&Order::Open, &with);
         self.watch.reply(worker, CACHE_PATIENCE)

@@ -13,7 +13,7 @@ use crate::{
     control::Server,
     source::{Kind, Result},
     sys::ioctl,
-    vfs::{Data, Entry, Outcome, Vfs},
+    vfs::{Data, DirEntry, Entry, Outcome, Vfs},
 };
 use fuser::{
     Errno, FileHandle, Filesystem, Generation, INodeNo, InitFlags, IoctlFlags, KernelConfig,
@@ -29,7 +29,7 @@ use std::{
 };
 use tokio::runtime::Handle;
 
-const MAX_NAME_BYTES: usize = 255;
+pub(super) const MAX_NAME_BYTES: usize = 255;
 /// The largest READ. The kernel takes it from the largest write.
 const MAX_READ_BYTES: u32 = 1 << 20;
 const ACCESS_ACL: &str = "system.posix_acl_access";
@@ -37,7 +37,7 @@ const ACCESS_ACL: &str = "system.posix_acl_access";
 const ENTRY_BYTES: usize = 152;
 
 pub struct Adapter {
-    vfs: Arc<Vfs>,
+    pub(super) vfs: Arc<Vfs>,
     control: Arc<Server>,
     runtime: Handle,
 }
@@ -63,7 +63,7 @@ impl Adapter {
     }
 
     /// Runs `work` off this thread and gives `answer` its outcome, or `EINTR` if the caller is killed.
-    fn later<T: Send>(
+    pub(super) fn later<T: Send>(
         &self,
         request: &Request,
         work: impl Future<Output = Result<T>> + Send + 'static,
@@ -79,7 +79,7 @@ impl Adapter {
         });
     }
 
-    fn list(
+    pub(super) fn list(
         &self,
         request: &Request,
         (dir, offset): (FileId, u64),
@@ -99,7 +99,7 @@ impl Adapter {
     }
 }
 
-fn send_entry(reply: ReplyEntry, entry: std::result::Result<Entry, Errno>) {
+pub(super) fn send_entry(reply: ReplyEntry, entry: std::result::Result<Entry, Errno>) {
     match entry {
         Ok(Entry { id, attrs, lease }) => {
             reply.entry_with_ttls(
@@ -129,11 +129,40 @@ fn send_data(reply: ReplyData, data: &Data) {
     reply.data_vectored(&data.slices().map(IoSlice::new).collect::<Vec<_>>());
 }
 
-fn send_xattr(reply: ReplyXattr, value: &[u8], room: u32) {
+pub(super) fn send_xattr(reply: ReplyXattr, value: &[u8], room: u32) {
     match room as usize {
         0 => reply.size(value.len() as u32),
         room if room < value.len() => reply.error(Errno::ERANGE),
         _ => reply.data(value),
+    }
+}
+
+/// Says whether there was room.
+pub(super) fn add_entry(reply: &mut ReplyDirectory, entry: &DirEntry<'_>) -> bool {
+    let (ino, name) = (INodeNo(entry.id.0.into()), OsStr::from_bytes(entry.name));
+    !reply.add(ino, entry.next_offset, file_type(entry.kind), name)
+}
+
+pub(super) fn add_entry_plus(
+    reply: &mut ReplyDirectoryPlus,
+    vfs: &Vfs,
+    entry: &DirEntry<'_>,
+) -> bool {
+    let (next, name) = (entry.next_offset, OsStr::from_bytes(entry.name));
+    if reply.remaining_capacity() < (ENTRY_BYTES + name.len()).next_multiple_of(8) {
+        return false;
+    }
+    !match vfs.hold_listed(entry) {
+        Some(Entry { id, attrs, lease }) => {
+            let attr = file_attr(id, &attrs);
+            reply.add_with_ttls(next, name, &lease.attrs, &lease.name, &attr, Generation(0))
+        }
+        None => reply.add_without_attr(
+            INodeNo(entry.id.0.into()),
+            next,
+            file_type(entry.kind),
+            name,
+        ),
     }
 }
 
@@ -263,10 +292,7 @@ impl Filesystem for Adapter {
         let dir = file_id!(self, ino, reply);
         self.list(request, (dir, offset), move |vfs| match vfs {
             Ok(vfs) => {
-                vfs.list(dir, offset, |entry| {
-                    let (ino, name) = (INodeNo(entry.id.0.into()), OsStr::from_bytes(entry.name));
-                    !reply.add(ino, entry.next_offset, file_type(entry.kind), name)
-                });
+                vfs.list(dir, offset, |entry| add_entry(&mut reply, &entry));
                 reply.ok();
             }
             Err(errno) => reply.error(errno),
@@ -284,31 +310,7 @@ impl Filesystem for Adapter {
         let dir = file_id!(self, ino, reply);
         self.list(request, (dir, offset), move |vfs| match vfs {
             Ok(vfs) => {
-                vfs.list(dir, offset, |entry| {
-                    let (next, name) = (entry.next_offset, OsStr::from_bytes(entry.name));
-                    if reply.remaining_capacity() < (ENTRY_BYTES + name.len()).next_multiple_of(8) {
-                        return false;
-                    }
-                    !match vfs.hold_listed(&entry) {
-                        Some(Entry { id, attrs, lease }) => {
-                            let attr = file_attr(id, &attrs);
-                            reply.add_with_ttls(
-                                next,
-                                name,
-                                &lease.attrs,
-                                &lease.name,
-                                &attr,
-                                Generation(0),
-                            )
-                        }
-                        None => reply.add_without_attr(
-                            INodeNo(entry.id.0.into()),
-                            next,
-                            file_type(entry.kind),
-                            name,
-                        ),
-                    }
-                });
+                vfs.list(dir, offset, |entry| add_entry_plus(&mut reply, vfs, &entry));
                 reply.ok();
             }
             Err(errno) => reply.error(errno),

@@ -2,10 +2,12 @@
 
 mod adapter;
 mod attr;
+mod overlay;
 mod process;
 pub mod session;
 
 pub use adapter::Adapter;
+pub use overlay::OverlayAdapter;
 
 use crate::{catalog::Invalidation, vfs::Vfs};
 use fuser::{INodeNo, Notifier};

@@ -4,8 +4,8 @@
 //! it again. Requests that a dead process had taken are resent by the kernel or, where it cannot,
 //! read again from the journal.
 
-use crate::sys::journal::Journal;
-use fuser::{Config, Filesystem, MountOption, Session, SessionACL};
+use crate::sys::journal::{self, Journal};
+use fuser::{Config, Filesystem, InitFlags, KernelConfig, MountOption, Session, SessionACL};
 use nix::{
     fcntl::{FcntlArg, OFlag, fcntl},
     poll::{PollFd, PollFlags, PollTimeout, poll},
@@ -123,6 +123,14 @@ impl Connection {
         let length = 16u32.to_ne_bytes();
         let fields: [&[u8]; 3] = [&length, &code.to_ne_bytes(), &unique.to_ne_bytes()];
         (&self.device).write_all(&fields.concat())
+    }
+}
+
+/// Where the journal stands in for the kernel, has writes sent in parts that it can hold.
+pub fn keep_writes_recoverable(config: &mut KernelConfig) {
+    let can_resend = config.capabilities().contains(InitFlags::FUSE_HAS_RESEND);
+    if !can_resend || std::env::var_os(FORCE_JOURNAL).is_some() {
+        let _ = config.set_max_write(journal::WRITE_BYTES);
     }
 }
 

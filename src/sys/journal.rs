@@ -26,6 +26,8 @@ use std::{
 
 /// Holds any request but a large write. Only pages that were used take memory.
 const SLOT_BYTES: usize = 20 << 10;
+/// The largest write that fits in a slot.
+pub const WRITE_BYTES: u32 = 16 << 10;
 /// The most requests that can be unanswered. Slot 0 holds the number of the last slot ever used.
 const SLOTS: u32 = 1 << 15;
 const BYTES: NonZeroUsize = NonZeroUsize::new(SLOT_BYTES * SLOTS as usize).unwrap();

@@ -4,6 +4,7 @@
 //! as a future, so that a slow source holds up nobody but those who wait for it.
 
 mod names;
+pub mod overlay;
 mod read;
 
 pub use crate::catalog::Ownership;

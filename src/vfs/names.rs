@@ -40,7 +40,7 @@ impl Vfs {
         self.hold(self.catalog.lookup(dir, name).await?)
     }
 
-    fn hold(&self, id: FileId) -> Result<Entry> {
+    pub fn hold(&self, id: FileId) -> Result<Entry> {
         let attrs = self.catalog.shown(id).ok_or(Error::NotFound)?;
         self.held
             .fetch_add(self.catalog.nodes.hold(id).into(), Relaxed);

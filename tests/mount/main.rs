@@ -14,6 +14,7 @@ mod mapping;
 mod monitoring;
 mod names;
 mod orders;
+mod overlay;
 mod processes;
 mod source_faults;
 mod sources;

@@ -23,6 +23,15 @@ impl Mapping {
         )
     }
 
+    /// Stores `bytes` at the start of the file through a shared map, as `np.memmap` does.
+    pub fn store(file: &File, bytes: &[u8]) {
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        let map = Self::new(file, access, MapFlags::MAP_SHARED);
+        assert!(bytes.len() <= map.length);
+        // SAFETY: the map is writable, long enough, and borrowed by nobody.
+        unsafe { (map.start.cast::<u8>().as_ptr()).copy_from(bytes.as_ptr(), bytes.len()) };
+    }
+
     fn new(file: &File, access: ProtFlags, flags: MapFlags) -> Self {
         let length = file.metadata().unwrap().len() as usize;
         // SAFETY: the kernel picks the address, and a file of a mount never changes under a map.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .. import contest, peers
 from ..dataset import MIB, SAMPLE_BYTES
-from ..figure import COUNT, RATIO, Case, Figure, Figures
+from ..figure import COUNT, RATIO, SHARE, Case, Figure, Figures
 from ..mount import Mount, tier_flags
 from ..rig import Rig
 from ..system import cpu_seconds, disk_bytes
@@ -61,6 +61,29 @@ def outlasting(rig: Rig, directory: bool) -> Figures:
     yield Figure("metadata requests for a sample", each, "{:.4f}", most=1 if directory else 0.01)
 
 
+def with_overlay(rig: Rig, on_disk: bool) -> Figures:
+    """Each directory of the dataset has a file in the overlay, as it would once in use."""
+    series = rig.dataset()
+    tiers = tier_flags(32 * MIB, 2 * series.total_bytes + 64 * MIB) if on_disk else []
+    plain, writable = rig.mount(*tiers), rig.mount(*tiers, "--overlay", str(rig.directory("over")))
+    for directory in {(writable.root / sample.key).parent for sample in series.samples()}:
+        (directory / "index").write_text("beside the data")
+    mounts = {"no overlay": plain, "an overlay": writable}
+    entrants = [contest.Entrant(name, it.root, it.cache) for name, it in mounts.items()]
+    readers, rounds = rig.readers(), 1 + 4 * rig.options.epochs
+
+    def read(root: Path, epoch: int) -> float:
+        return readers.epoch(root, series.shuffled(epoch))
+
+    for mount in mounts.values():
+        read(mount.root, 0)
+    seconds = contest.race(entrants, series.samples(), read, on_disk, rounds)
+    for name, taken in seconds.items():
+        yield Figure(f"samples a second with {name}", series.count / taken, COUNT)
+    share = seconds["no overlay"] / seconds["an overlay"]
+    yield Figure("speed with an overlay, against none", share, SHARE, least=0.7)
+
+
 def disk_used(rig: Rig) -> Figures:
     series = rig.dataset()
     mount = rig.mount(*tier_flags(32 * MIB, 4 * series.total_bytes + 64 * MIB))
@@ -84,5 +107,7 @@ CASES: dict[str, Case] = {
     },
     "outlasting-s3": partial(outlasting, directory=False),
     "outlasting-directory": partial(outlasting, directory=True),
+    "overlay-ram": partial(with_overlay, on_disk=False),
+    "overlay-disk": partial(with_overlay, on_disk=True),
     "disk-used": disk_used,
 }

@@ -108,4 +108,5 @@ FORMATS: dict[str, Case] = {
     "parquet": _format("parquet"),
     "safetensors": _format("safetensors", plans=False),
     "csv": _format("csv", plans=False),
+    "huggingface": _format("huggingface", plans=False, flags=("--overlay={scratch}",)),
 }
