@@ -141,7 +141,7 @@ async fn a_plan_finds_a_job_that_resumes_breaks_early_or_starts_over() {
                 },
             )
             .await;
-        assert!(world.speed(&epoch, 0.45) > 0.7);
+        assert!(world.speed(&epoch, epoch.fetched) > 0.8 && epoch.fetched < 0.6);
         sleep(Duration::from_secs(3)).await;
     }
 }
