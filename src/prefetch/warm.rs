@@ -3,7 +3,7 @@
 use super::{Prefetcher, Receipt, bits::Bits, predictors::WarmUp, sweep::Sweep, wire};
 use crate::{
     cache::BlockKey,
-    catalog::{Caller, FileId},
+    catalog::{Caller, FileId, LONG_AGO, Moment},
     extents::padded,
     fetch::Sample,
     source::Kind,
@@ -72,10 +72,14 @@ impl Prefetcher {
         options: WarmOptions,
         report: &(dyn Fn(&WarmProgress) + Sync),
     ) -> Result<WarmProgress> {
-        let mut progress = WarmProgress::default();
-        let mut files = self
-            .gather(caller, base, body, options, &mut progress, report)
-            .await?;
+        let catalog = &self.fetcher.catalog;
+        let gather = |since| self.gather((caller, base), body, options, since, report);
+        let (mut files, mut progress) = tokio::select! {
+            biased;
+            gathered = gather(catalog.horizon()) => gathered?,
+            // What is cached can be checked and pinned by the names that are known.
+            () = catalog.source.outage() => gather(LONG_AGO).await?,
+        };
         self.measure(&mut files, options, &mut progress).await?;
         if options.check {
             self.count_cached(&files, &mut progress, |_| {}).await;
@@ -138,15 +142,14 @@ impl Prefetcher {
     /// The files that `body` names, each once, in order.
     async fn gather(
         &self,
-        caller: &Caller,
-        base: FileId,
+        (caller, base): (&Caller, FileId),
         body: &[u8],
         options: WarmOptions,
-        progress: &mut WarmProgress,
+        since: Moment,
         report: &(dyn Fn(&WarmProgress) + Sync),
-    ) -> Result<Vec<FileId>> {
+    ) -> Result<(Vec<FileId>, WarmProgress)> {
         let catalog = &self.fetcher.catalog;
-        let (nodes, since) = (&catalog.nodes, catalog.horizon());
+        let (nodes, mut progress) = (&catalog.nodes, WarmProgress::default());
         let len = wire::epoch_ends(body)?.pop().unwrap_or(0);
         (progress.paths.paths, progress.paths.resolved) = (len.into(), true);
         if let Some((index, count)) = options.shard {
@@ -195,11 +198,11 @@ impl Prefetcher {
                 .map(|id| nodes.origin(id));
             files.extend(named.filter(|file| seen.insert(file.0)));
             progress.files = files.len() as u64;
-            report(progress);
+            report(&progress);
         }
         match progress.paths.missing == progress.paths.paths {
             true => Err(progress.paths.nothing_found()),
-            false => Ok(files),
+            false => Ok((files, progress)),
         }
     }
 

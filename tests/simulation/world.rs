@@ -201,6 +201,9 @@ pub struct Epoch {
     pub waited_seconds: f64,
 }
 
+/// A sample, and perhaps a range of its bytes.
+type Planned = (usize, Option<Range<u64>>);
+
 pub struct World {
     pub store: Arc<Store>,
     pub disk: Arc<MemoryDisk>,
@@ -257,7 +260,7 @@ impl World {
             .await;
     }
 
-    pub async fn plan_as(&self, uid: u32, name: &str, epochs: &[Vec<(usize, Option<Range<u64>>)>]) {
+    pub async fn plan_as(&self, uid: u32, name: &str, epochs: &[Vec<Planned>]) {
         let mut body = Vec::new();
         for epoch in epochs {
             for (sample, bytes) in epoch.iter().cloned() {
