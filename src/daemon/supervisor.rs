@@ -65,6 +65,7 @@ pub struct Supervisor {
 struct Watch {
     signals: SignalFd,
     log: Option<LogFile>,
+    watchdog: systemd::Watchdog,
     mounted: Option<Mounted>,
     stopping: bool,
     upgrade_wanted: bool,
@@ -222,7 +223,7 @@ impl Supervisor {
                 }
             }
             match probe.step(worker, &self.mounted().connection, &self.setup.point) {
-                Health::Good => systemd::notify("WATCHDOG=1"),
+                Health::Good => self.watch.watchdog.feed(),
                 Health::Unknown => {}
                 Health::Stuck => {
                     error!("serving process {} has stopped answering", worker.pid);
@@ -321,6 +322,7 @@ impl Watch {
                 SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC,
             )?,
             log,
+            watchdog: systemd::Watchdog::default(),
             mounted: None,
             stopping: false,
             upgrade_wanted: false,
@@ -371,7 +373,7 @@ impl Watch {
                 }
                 Event::Report(_) => return Ok(()),
                 Event::Gone => return Err(worker.end().into()),
-                Event::Nothing => systemd::notify("WATCHDOG=1"),
+                Event::Nothing => self.watchdog.feed(),
             }
             ensure!(!self.stopping, "interrupted");
         }
@@ -392,7 +394,7 @@ impl Watch {
             if start.elapsed() > CACHE_PATIENCE {
                 return error!("the cache could not be saved in time; is its disk hung?");
             }
-            systemd::notify("WATCHDOG=1");
+            self.watchdog.feed();
         }
     }
 }
