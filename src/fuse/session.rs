@@ -20,6 +20,7 @@ use std::{
 /// The kernel refuses a buffer that is too small for the largest write.
 const REQUEST_BYTES: usize = (16 << 20) + 4096;
 const INIT_BYTES: usize = 64 << 10;
+const RESENT_WRITE_BYTES: u32 = 256 << 10;
 const NOTIFY_RESEND: i32 = 7;
 
 /// Set to use the journal on a kernel that could resend, which is how it is tested.
@@ -84,7 +85,9 @@ impl Connection {
     }
 
     fn recover_requests(&self, descriptor: RawFd) -> io::Result<()> {
-        if !self.resend() {
+        if self.resend() {
+            let _ = journal::DEVICE.set(descriptor);
+        } else {
             let journal = Journal::open(&self.journal)?;
             self.fail(journal.abandon(false));
             journal.record(descriptor);
@@ -126,12 +129,15 @@ impl Connection {
     }
 }
 
-/// Where the journal stands in for the kernel, has writes sent in parts that it can hold.
+/// Has writes sent in parts that the journal can hold, or that cost each thread little memory.
 pub fn keep_writes_recoverable(config: &mut KernelConfig) {
     let can_resend = config.capabilities().contains(InitFlags::FUSE_HAS_RESEND);
-    if !can_resend || std::env::var_os(FORCE_JOURNAL).is_some() {
-        let _ = config.set_max_write(journal::WRITE_BYTES);
-    }
+    let bytes = match can_resend && std::env::var_os(FORCE_JOURNAL).is_none() {
+        true => RESENT_WRITE_BYTES,
+        false => journal::WRITE_BYTES,
+    };
+    let _ = config.set_max_write(bytes);
+    journal::expect_writes(bytes);
 }
 
 fn read_message(mut from: &File, capacity: usize) -> io::Result<Vec<u8>> {

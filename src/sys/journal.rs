@@ -11,6 +11,7 @@
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use parking_lot::{Condvar, Mutex};
 use std::{
+    cell::Cell,
     collections::HashMap,
     ffi::{c_int, c_void},
     fs::File,
@@ -20,7 +21,7 @@ use std::{
     ptr::NonNull,
     sync::{
         OnceLock,
-        atomic::{AtomicU32, Ordering::SeqCst},
+        atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst},
     },
 };
 
@@ -44,7 +45,30 @@ struct Head {
     unique: u64,
 }
 
+/// The descriptor that requests are read from, where the kernel resends them.
+pub static DEVICE: OnceLock<RawFd> = OnceLock::new();
 static RECORDING: OnceLock<(RawFd, Journal)> = OnceLock::new();
+
+/// How much of each request's buffer must be mapped before the kernel copies into it.
+static MAPPED_BYTES: AtomicUsize = AtomicUsize::new(0);
+/// No page is smaller.
+const PAGE_BYTES: usize = 4096;
+
+/// Has room for a write of this size mapped ahead. The kernel maps no page for a process that is
+/// being killed: it fails the request that it was copying, which is then never resent.
+pub fn expect_writes(bytes: u32) {
+    MAPPED_BYTES.store(bytes as usize + PAGE_BYTES, SeqCst);
+}
+
+/// # Safety
+/// `buffer` must be writable for `capacity` bytes, whose content is of no use to anyone.
+unsafe fn map_for_writes(buffer: *mut u8, capacity: usize) {
+    let bytes = MAPPED_BYTES.load(SeqCst).min(capacity);
+    for at in (0..bytes).step_by(PAGE_BYTES).chain(bytes.checked_sub(1)) {
+        // SAFETY: within `capacity`.
+        unsafe { buffer.add(at).write_volatile(0) };
+    }
+}
 
 /// Only one process at a time may have the journal open.
 pub struct Journal {
@@ -147,6 +171,8 @@ impl Journal {
         if !inherited {
             // This also maps the page, which the kernel would not do for a process being killed.
             self.length(slot).store(0, SeqCst);
+            // SAFETY: the slot is this thread's, and holds no request.
+            unsafe { map_for_writes(self.start(slot), SLOT_BYTES) };
             let part = |start: *mut u8, iov_len| libc::iovec {
                 iov_base: start.cast(),
                 iov_len,
@@ -201,6 +227,11 @@ fn journal_of(fd: c_int) -> Option<&'static Journal> {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn read(fd: c_int, buffer: *mut c_void, capacity: usize) -> isize {
+    thread_local!(static IS_MAPPED: Cell<bool> = const { Cell::new(false) });
+    if DEVICE.get() == Some(&fd) && !IS_MAPPED.replace(true) {
+        // SAFETY: the caller of `read` vouches for the buffer, which is this thread's for requests.
+        unsafe { map_for_writes(buffer.cast(), capacity) };
+    }
     match journal_of(fd) {
         // SAFETY: the caller of `read` vouches for the buffer.
         Some(journal) if capacity > SLOT_BYTES => unsafe {

@@ -251,7 +251,7 @@ fn kills_are_pauses_for_writers(mount: &Mount) {
         for round in (0u32..).take_while(|_| !stopped.load(Relaxed)) {
             let (made, moved) = (dir.join("made"), dir.join("moved"));
             fs::create_dir(&made).unwrap();
-            let (mut file, bytes) = (create(made.join("tmp")), round.to_le_bytes().repeat(10_000));
+            let (mut file, bytes) = (create(made.join("tmp")), round.to_le_bytes().repeat(60_000));
             file.write_all(&bytes).unwrap();
             symlink("tmp", made.join("link")).unwrap();
             fs::rename(&made, &moved).unwrap();

@@ -98,9 +98,10 @@ impl Overlay {
     }
 
     /// As [`Overlay::stat`], and the kernel is counted as holding it.
-    pub fn hold(self: &Arc<Self>, id: OwnId) -> io::Result<Stat> {
-        self.table.write().count(id, 1)?;
-        self.stat(id).inspect_err(|_| self.forget(id, 1))
+    pub fn hold(&self, id: OwnId) -> io::Result<Stat> {
+        let stat = self.stat(id)?;
+        // Last, since a crash between this and the reply counts the lookup twice.
+        self.table.write().count(id, 1).map(|_| stat)
     }
 
     pub fn stat(&self, id: OwnId) -> io::Result<Stat> {

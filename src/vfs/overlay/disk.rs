@@ -120,11 +120,13 @@ impl Disk {
         unlink(&handle(&self.root, &marker)?, &parked, kind)
     }
 
-    /// Frees what the last mount left parked.
-    pub fn discard_all(&self) -> io::Result<()> {
+    /// Frees what an earlier process left parked and nobody needs.
+    pub fn sweep(&self, is_needed: impl Fn(OwnId) -> bool) -> io::Result<()> {
         let marker = handle(&self.root, MARKER.as_bytes())?;
-        let mut parked = entries(&marker)?.into_iter();
-        parked.try_for_each(|(name, kind)| unlink(&marker, &name, kind))
+        let id = |name: &[u8]| str::from_utf8(name).ok()?.parse().ok().map(OwnId);
+        let mut parked = entries(&marker)?;
+        parked.retain(|(name, _)| !id(name).is_some_and(&is_needed));
+        (parked.iter()).try_for_each(|(name, kind)| unlink(&marker, name, *kind))
     }
 
     /// Shows `add` every name, each directory before what is in it.

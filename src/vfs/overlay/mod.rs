@@ -61,7 +61,7 @@ impl Overlay {
     pub fn open(catalog: Arc<Catalog>, dir: File, memory: File) -> io::Result<Arc<Self>> {
         let (disk, mut table) = (Disk { root: dir }, Table::open(memory)?);
         if table.is_new() {
-            disk.discard_all()?;
+            disk.sweep(|_| false)?;
             disk.scan(|dir, name, kind| {
                 let (id, name) = (table.new_id()?, name.into());
                 table.insert(id, kind, Place { dir, name }, 0).map(|()| id)
@@ -83,6 +83,10 @@ impl Overlay {
             change_pool: Pool::new("overlay-names", 1),
         });
         overlay.recover()?;
+        let this = overlay.clone();
+        overlay.content_pool.spawn(move || {
+            let _ = this.disk.sweep(|id| this.table.read().row(id).is_ok());
+        });
         Ok(overlay)
     }
 
