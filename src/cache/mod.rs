@@ -95,6 +95,12 @@ impl Cache {
         let threads = disk.threads();
         let tier = Tier::new(disk, disk_bytes);
         let max_entries = (FREE_BOOKKEEPING_BYTES + ram_bytes * 2 / 5) / ENTRY_BYTES;
+        if max_entries * BLOCK_BYTES < tier.data_bytes() {
+            let most = bytesize::ByteSize(max_entries * BLOCK_BYTES);
+            tracing::warn!(
+                "--ram-size can index {most} of --cache-size at most; raise it to use more"
+            );
+        }
         let max_entries = max_entries.min(u32::MAX.into()) as usize;
         let cache = Self {
             ledger: RwLock::new(Ledger::new(arena.clone(), tier.data_bytes(), max_entries)),

@@ -37,6 +37,10 @@ pub(super) struct Request {
 impl Catalog {
     /// What `name` leads to, if that is known without asking.
     pub fn known(&self, dir: FileId, name: &[u8], since: Moment) -> Option<Result<FileId>> {
+        // Its path may lead to another directory by now, with other rights.
+        if self.nodes.is_detached(dir) {
+            return Some(Err(Error::NotFound));
+        }
         if let Some(id) = self.child(dir, name) {
             let fresh = self.nodes.is_bound(id) && self.nodes.confirmed(id) >= since;
             return fresh.then_some(Ok(id));
@@ -47,7 +51,9 @@ impl Catalog {
     }
 
     pub fn is_listed(&self, dir: FileId, since: Moment) -> bool {
-        self.is_frozen() || self.nodes.listed(dir) >= since.max(NEVER + 1)
+        self.is_frozen()
+            || self.nodes.listed(dir) >= since.max(NEVER + 1)
+            || self.nodes.is_detached(dir)
     }
 
     /// What `name` leads to, or what it last led to while the source is unreachable.

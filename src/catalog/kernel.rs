@@ -95,7 +95,7 @@ impl Catalog {
 
     /// The lease on the attributes of `id`, if they can be given without waiting.
     pub fn attrs_lease(self: &Arc<Self>, id: FileId) -> Option<Duration> {
-        if self.nodes.kind(id) != Kind::Directory || self.nodes.is_gone(id) {
+        if self.nodes.kind(id) != Kind::Directory {
             return Some(ENDLESS);
         }
         let vouched = self.vouched(id).filter(|&at| at >= self.horizon())?;
@@ -142,7 +142,7 @@ impl Catalog {
         if self.nodes.listed(dir).max(state.revoked.load(SeqCst)) < since {
             let pages = pages(&state);
             let worth_listing = if pages <= CHEAP_PAGES { 1 } else { pages };
-            let is_listed = self.is_listed(dir, super::NEVER);
+            let is_listed = self.is_listed(dir, super::NEVER) && !self.nodes.is_detached(dir);
             if is_listed && self.held_files(&state, worth_listing).len() == worth_listing {
                 self.list_beside_siblings(dir, since).await?;
             } else {

@@ -149,6 +149,11 @@ impl Nodes {
         self.row(id)[PLACE].load(SeqCst) & GONE != 0
     }
 
+    /// Whether it, or a directory above it, is gone.
+    pub fn is_detached(&self, id: FileId) -> bool {
+        self.ancestry(id).any(|id| self.is_gone(id))
+    }
+
     pub(super) fn retire(&self, id: FileId) {
         self.row(id)[PLACE].fetch_or(GONE, SeqCst);
     }

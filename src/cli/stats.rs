@@ -76,6 +76,20 @@ pub(super) fn lines(stats: &Stats) -> Vec<String> {
             unless_zero(source.throttled, "throttled"),
         ),
     );
+    if let Some(shared) = &source.shared {
+        add(
+            "shared",
+            format!(
+                "{} hits of {}, {} misses, {} written{}{}",
+                shared.hits,
+                ByteSize(shared.hit_bytes),
+                shared.misses,
+                ByteSize(shared.written_bytes),
+                unless_zero(shared.errors + shared.damaged, "failed"),
+                if shared.usable { "" } else { ": set aside" }
+            ),
+        );
+    }
     let all = reads.ram_hits + reads.disk_hits + reads.misses;
     add(
         "reads",

@@ -124,8 +124,8 @@ impl Fetcher {
     ) -> Arc<Self> {
         let affordable = (cache.ram_bytes() / 8 / CONNECTION_BYTES) as usize;
         let max_requests = (FREE_REQUESTS + affordable).min(MAX_REQUESTS);
-        // A read from a directory takes three round trips, where a store takes one.
-        let first_requests = FIRST_REQUESTS * if catalog.lists_attrs() { 1 } else { 3 };
+        // A read from a directory takes up to four round trips, where a store takes one.
+        let first_requests = FIRST_REQUESTS * if catalog.lists_attrs() { 1 } else { 4 };
         Arc::new(Self {
             catalog,
             cache,
@@ -255,7 +255,15 @@ impl Fetcher {
         let mut link = self.link.lock();
         let start = link.start(bytes.end - bytes.start, Instant::now());
         let charged = link.peak().saturating_sub(FREE_REQUESTS) as u64 * CONNECTION_BYTES;
-        self.cache.connection_bytes.store(charged, Relaxed);
+        // A small RAM tier has too little in flight to fill the source's buffers.
+        let buffers = self
+            .catalog
+            .source
+            .buffer_bytes()
+            .min(self.cache.ram_bytes() / 8);
+        self.cache
+            .connection_bytes
+            .store(charged + buffers, Relaxed);
         start
     }
 

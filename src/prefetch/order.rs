@@ -125,7 +125,7 @@ impl Order {
         let kept_minus_dropped = earlier
             .filter(|item| item.file != FileId::NONE)
             .map(|item| {
-                let (file, blocks) = (item.file, item.first..item.first + 1);
+                let (file, blocks) = (item.file, item.first..item.first.saturating_add(1));
                 let next = self.positions(&Spot { file, blocks }, positions.start);
                 if next.first().is_some_and(|at| positions.contains(at)) {
                     1

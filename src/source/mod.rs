@@ -61,6 +61,9 @@ impl Error {
     }
 }
 
+/// The size of each pool of buffers: a directory source has one, and a shared cache two.
+const BUFFER_BYTES: usize = 32 << 20;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Where a page of a listing starts.
@@ -201,6 +204,13 @@ impl Source {
         };
         let source = self.backend.identity();
         Err(Error::Failed(format!("cannot list {source}: {cause}")))
+    }
+
+    /// The most that its own buffers for content can take.
+    pub fn buffer_bytes(&self) -> u64 {
+        let pools =
+            usize::from(!self.backend.lists_attrs()) + 2 * usize::from(self.shared.is_some());
+        (pools * BUFFER_BYTES) as u64
     }
 
     pub fn backend(&self) -> &dyn Backend {

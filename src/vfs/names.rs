@@ -92,6 +92,9 @@ impl Vfs {
                 return;
             }
         }
+        if nodes.is_detached(dir) {
+            return;
+        }
         self.catalog.with_children(dir, |children| {
             let first = match offset.saturating_sub(FIRST_OFFSET) {
                 0 => 0,

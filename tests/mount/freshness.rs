@@ -223,3 +223,18 @@ fn a_file_that_was_listed_and_then_replaced_reads_on_the_next_open() {
         });
     }
 }
+
+#[test]
+fn a_directory_that_was_removed_shows_nothing_to_those_still_in_it() {
+    let testbed = Testbed::start().unwrap();
+    testbed.put("keep", Vec::new());
+    testbed.put("dir/file", b"old".to_vec());
+    let mount = Mount::s3(&testbed, &["--metadata-ttl", "0s"]);
+    let dir = std::fs::File::open(mount.path("dir")).unwrap();
+    let is_found = || rustix::fs::statat(&dir, "file", rustix::fs::AtFlags::empty()).is_ok();
+    assert!(is_found());
+    testbed.delete("dir/file");
+    assert!(!mount.path("dir").exists());
+    testbed.put("dir/file", b"new".to_vec());
+    assert!(!is_found() && mount.read("dir/file") == b"new");
+}

@@ -99,3 +99,19 @@ async fn a_new_dataset_takes_the_place_of_an_old_one() {
         sleep(Duration::from_secs(1)).await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn with_no_reader_the_source_is_asked_nothing() {
+    let world = World::holding(0.5);
+    let order = world.store.shuffled(0);
+    world.plan("train", &[&order]).await;
+    world.epoch(&order[..500], JOB).await;
+    sleep(Duration::from_secs(10)).await;
+    let requests = || {
+        let source = world.vfs.stats().source;
+        source.read_requests + source.list_requests + source.stat_requests
+    };
+    let before = requests();
+    sleep(Duration::from_secs(3600)).await;
+    assert_eq!(requests(), before);
+}

@@ -21,7 +21,6 @@ use tokio::sync::oneshot;
 
 const THREADS: usize = 512;
 const CHUNK_BYTES: u64 = 2 << 20;
-const BUFFER_BYTES: usize = 32 << 20;
 const MAX_HELD: u64 = 256;
 const HELD_IDLE: Duration = Duration::from_secs(600);
 
@@ -59,7 +58,7 @@ impl Reader {
         Self {
             root,
             pool: Pool::new("source-reads", THREADS),
-            buffers: Buffers::new(BUFFER_BYTES),
+            buffers: Buffers::new(crate::source::BUFFER_BYTES),
             held: held.build(),
         }
     }

@@ -26,7 +26,6 @@ use writer::{Recorder, Writer};
 
 /// The part of a read whose segments are looked up at once.
 const WINDOW_BYTES: u64 = 8 * SEGMENT_BYTES;
-const BUFFER_BYTES: usize = 32 << 20;
 
 /// Where the shared cache is. What is not given is as for the source.
 #[derive(Clone, Debug)]
@@ -119,7 +118,7 @@ impl Shared {
         Ok(Self {
             identity: identity.into(),
             writer: Arc::new(Writer::new(source.clone(), tier.clone())),
-            buffers: Arc::new(Buffers::new(BUFFER_BYTES)),
+            buffers: Arc::new(Buffers::new(crate::source::BUFFER_BYTES)),
             source,
             tier,
         })

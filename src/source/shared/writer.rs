@@ -12,7 +12,6 @@ use parking_lot::Mutex;
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 use tokio::sync::Semaphore;
 
-const BUFFER_BYTES: usize = 32 << 20;
 const MAX_UPLOADS: usize = 32;
 const MAX_INCOMPLETE: usize = 256;
 /// What each piece is charged beyond its bytes, which bounds the queue when files are tiny.
@@ -44,7 +43,7 @@ impl Writer {
         Self {
             source,
             tier,
-            buffers: Buffers::new(BUFFER_BYTES),
+            buffers: Buffers::new(crate::source::BUFFER_BYTES),
             uploads: Semaphore::new(MAX_UPLOADS),
             incomplete: Mutex::default(),
         }
