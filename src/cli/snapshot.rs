@@ -63,9 +63,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         };
         let source = Source::open(&args.source, &access).await?;
         source.check().await?;
-        let memory =
-            nix::sys::memfd::memfd_create("catalog", nix::sys::memfd::MFdFlags::MFD_CLOEXEC)?;
-        let catalog = Catalog::open(source, memory.into(), Lifetime::Indefinite, None)?;
+        let memory = crate::daemon::shared_memory("catalog")?;
+        let catalog = Catalog::open(source, memory, Lifetime::Indefinite, None)?;
         let spinner = ProgressBar::new_spinner();
         let progress = |files| spinner.set_message(format!("{files} files"));
         let files = catalog

@@ -25,6 +25,8 @@ pub mod supervisor;
 mod systemd;
 mod worker;
 
+pub use mounted::shared_memory;
+
 use nix::sys::signal::{SigSet, Signal};
 use std::{sync::mpsc, thread, time::Duration};
 

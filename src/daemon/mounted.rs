@@ -8,7 +8,7 @@ use super::{
 };
 use crate::fuse::session::Connection;
 use anyhow::{Context, Result};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, memfd_create};
 use std::{fs::File, rc::Rc, time::Duration};
 
 pub struct Mounted {
@@ -20,8 +20,9 @@ pub struct Mounted {
     detached: bool,
 }
 
+/// By system call, because glibc before 2.27 has no wrapper for it.
 pub fn shared_memory(name: &str) -> Result<File> {
-    let memory = memfd_create(name, MFdFlags::MFD_CLOEXEC).context("cannot make shared memory")?;
+    let memory = memfd_create(name, MemfdFlags::CLOEXEC).context("cannot make shared memory")?;
     Ok(memory.into())
 }
 
