@@ -37,7 +37,9 @@ use tokio::{
 const FREE_REQUESTS: usize = 64;
 const CONNECTION_BYTES: u64 = 96 << 10;
 const FIRST_REQUESTS: usize = 48;
-const MAX_REQUESTS: usize = 512;
+/// For a store, enough for small samples to fill 100 Gb/s at 30 ms. A directory takes a thread for each.
+const MAX_REQUESTS: usize = 4096;
+const MAX_DIRECTORY_REQUESTS: usize = 512;
 
 /// One version of one file, with all that it takes to find and fetch its blocks.
 #[derive(Clone)]
@@ -123,7 +125,12 @@ impl Fetcher {
         bandwidth: Option<u64>,
     ) -> Arc<Self> {
         let affordable = (cache.ram_bytes() / 8 / CONNECTION_BYTES) as usize;
-        let max_requests = (FREE_REQUESTS + affordable).min(MAX_REQUESTS);
+        let most = if catalog.lists_attrs() {
+            MAX_REQUESTS
+        } else {
+            MAX_DIRECTORY_REQUESTS
+        };
+        let max_requests = (FREE_REQUESTS + affordable).min(most);
         // A read from a directory takes up to four round trips, where a store takes one.
         let first_requests = FIRST_REQUESTS * if catalog.lists_attrs() { 1 } else { 4 };
         Arc::new(Self {

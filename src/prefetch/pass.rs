@@ -29,7 +29,7 @@ const LAST_READS: usize = 16;
 const WHOLE_EPOCH: f64 = 0.85;
 /// With no epoch to go by, more than a half without repeats cannot be one rank's part.
 const MOST_OF_FIRST_EPOCH: f64 = 0.55;
-/// Large files that are being read, and must not be swapped out from under their readers.
+/// Files that have been opened and not read to their end, and must not be swapped out from under their readers.
 const OPEN_FILES: usize = 64;
 const REQUEST_BYTES: u64 = 1 << 20;
 
@@ -99,7 +99,7 @@ impl Pass {
         self.credit_bytes = (self.credit_bytes + earned).min(MAX_CREDIT_BYTES);
         if !read.bytes.is_empty() && read.bytes.end >= read.file_bytes {
             self.open.retain(|&file| file != read.file);
-        } else if !read.bytes.is_empty() && !self.open.contains(&read.file) {
+        } else if !self.open.contains(&read.file) {
             self.open.truncate(OPEN_FILES - 1);
             self.open.push_front(read.file);
         }

@@ -287,6 +287,11 @@ impl World {
         for name in path(sample).split('/') {
             id = self.vfs.catalog.lookup(id, name.as_bytes()).await.unwrap();
         }
+        // As Python does, which gives prefetch a turn between the open and the read.
+        if bytes == (0..self.store.size) && thread % 2 == 0 {
+            self.vfs.opened(id, thread);
+            tokio::task::yield_now().await;
+        }
         for start in bytes.clone().step_by(READ_BYTES as usize) {
             let end = bytes.end.min(start + READ_BYTES);
             let data = self
