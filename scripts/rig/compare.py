@@ -100,7 +100,7 @@ def large(rig: Rig) -> Panels:
         return {name: sample.size / taken / MB for name, taken in seconds.items()}
 
     rig.testbed.set_link(20, rate)
-    cold = speeds(contest.race(entrants[1:], [sample], read, False, 1))
+    cold = speeds({entrant.name: read(entrant.root, 0) for entrant in entrants[1:]})
     yield f"Large file, cold, 20 ms, {rate // MB} MB/s (MB/s)", {LIMIT: rate / MB, **cold}
     os.sync()
     warm = contest.race(entrants, [sample], read, False, rig.options.rounds)

@@ -58,5 +58,8 @@ def race(
                 drop_from_page_cache(entrant.root / sample.key for sample in samples)
                 os.sync()
                 drop_from_page_cache(files_under(entrant.cache))
+            else:
+                # Some hosts reclaim pages that lie idle while the others have their turns.
+                read(entrant.root, 0)
             seconds[entrant.name].append(read(entrant.root, turn + 1))
     return {name: statistics.median(times) for name, times in seconds.items()}

@@ -18,6 +18,7 @@ from .readers import Readers
 from .testbed import BUCKET, REGION, Testbed
 
 TARGET = Path(__file__).resolve().parents[2] / "target"
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -43,8 +44,16 @@ def parse(options: argparse.ArgumentParser) -> argparse.Namespace:
         options.error(f"no {arguments.binary}: run `cargo build --release`, or give --binary")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in STOP_SIGNALS:
+        signal.signal(number, stop)
     return arguments
+
+
+def stop(number: int, _: object) -> None:
+    """A second signal, which `timeout` sends, must not cut the unmounting short."""
+    for each in STOP_SIGNALS:
+        signal.signal(each, lambda *_: None)
+    sys.exit(128 + number)
 
 
 class Rig(ExitStack):

@@ -29,7 +29,7 @@ def against_peers(rig: Rig, count: int, size: int, on_disk: bool, lead: float) -
     pid = rig.mounts[0].pid()
     before = cpu_seconds(pid)
     seconds = contest.race(entrants, series.samples(), read, on_disk, rounds)
-    cost = (cpu_seconds(pid) - before) / rounds / series.count
+    cost = (cpu_seconds(pid) - before) / (rounds if on_disk else 2 * rounds) / series.count
     for name, taken in seconds.items():
         yield Figure(f"samples a second: {name}", series.count / taken, COUNT)
     yield Figure("aicache's CPU time for a sample", cost * 1e6, "{:.0f} us")
