@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use parking_lot::RwLock;
 use std::{
     fs::{self, File, OpenOptions},
-    io,
+    io::{self, IoSliceMut},
     os::unix::fs::{FileExt, OpenOptionsExt},
     path::PathBuf,
     sync::Arc,
@@ -23,6 +23,19 @@ pub trait Disk: Send + Sync {
 
     /// Fails with `UnexpectedEof` if the file is too short. Data files need page-aligned arguments.
     fn read(&self, file: DiskFile, offset: u64, into: &mut [u8]) -> io::Result<()>;
+
+    /// Fills each of `parts` in turn.
+    fn read_parts(
+        &self,
+        file: DiskFile,
+        mut offset: u64,
+        parts: &mut [IoSliceMut<'_>],
+    ) -> io::Result<()> {
+        parts.iter_mut().try_for_each(|part| {
+            offset += part.len() as u64;
+            self.read(file, offset - part.len() as u64, part)
+        })
+    }
 
     fn write(&self, file: DiskFile, offset: u64, data: &[u8]) -> io::Result<()>;
 
@@ -106,6 +119,21 @@ impl Disk for Directory {
 
     fn read(&self, file: DiskFile, offset: u64, into: &mut [u8]) -> io::Result<()> {
         self.with(file, |file| file.read_exact_at(into, offset))
+    }
+
+    fn read_parts(
+        &self,
+        file: DiskFile,
+        offset: u64,
+        parts: &mut [IoSliceMut<'_>],
+    ) -> io::Result<()> {
+        let len: usize = parts.iter().map(|part| part.len()).sum();
+        self.with(file, |file| {
+            match nix::sys::uio::preadv(file, parts, offset as i64)? {
+                read if read == len => Ok(()),
+                _ => Err(io::ErrorKind::UnexpectedEof.into()),
+            }
+        })
     }
 
     fn write(&self, file: DiskFile, offset: u64, data: &[u8]) -> io::Result<()> {

@@ -6,9 +6,10 @@
 use super::{
     Block, BlockKey, Cache, Claim, Oracle,
     disk::{DiskFile, Stream},
-    index::{self, SLOT_BYTES},
+    index::{self, Record, SLOT_BYTES},
     ledger::{Home, Ledger},
     room::Room,
+    tier::are_adjacent,
 };
 use crate::{
     extents::{UNIT, padded},
@@ -47,23 +48,62 @@ impl Cache {
         key: &BlockKey,
         buffer: impl FnOnce(u32) -> Option<Buffer>,
     ) -> Option<Block> {
-        let record = self.ledger.read().get(key)?.record()?;
-        if !self.tier.reads.may_try() {
-            return None;
-        }
-        let buffer = buffer(record.len).filter(|buffer| buffer.len() == record.len as usize);
+        let record = self.readable(key)?;
+        let buffer = buffer(record.len);
         let stays = buffer.is_some();
-        let mut buffer = buffer.or_else(|| self.scratch(record.len))?;
-        let block = self
-            .tier
-            .read(&record, &mut buffer)
-            .then(|| Arc::new(buffer));
+        let mut run = [(record, buffer.or_else(|| self.scratch(record.len))?)];
+        let was_read = self.tier.read(&mut run);
+        let [(_, buffer)] = run;
+        self.check(record, was_read.then_some(buffer), stays)
+    }
+
+    /// Brings blocks into RAM in as few reads as their places allow, and shows `loaded` each.
+    pub fn load_all(
+        &self,
+        blocks: Vec<(BlockKey, Buffer)>,
+        loaded: impl Fn(BlockKey, Option<Block>),
+    ) {
+        let mut stored = Vec::with_capacity(blocks.len());
+        for (key, buffer) in blocks {
+            match self
+                .readable(&key)
+                .filter(|record| record.len as usize == buffer.len())
+            {
+                Some(record) => stored.push((record, buffer)),
+                None => loaded(key, None),
+            }
+        }
+        let runs = stored.chunk_by_mut(|a, b| are_adjacent(&a.0, &b.0));
+        let were_read: Vec<bool> = runs
+            .flat_map(|run| std::iter::repeat_n(self.tier.read(run), run.len()))
+            .collect();
+        for ((record, buffer), was_read) in stored.into_iter().zip(were_read) {
+            loaded(
+                record.key,
+                self.check(record, was_read.then_some(buffer), true),
+            );
+        }
+    }
+
+    fn readable(&self, key: &BlockKey) -> Option<Record> {
+        self.ledger
+            .read()
+            .get(key)?
+            .record()
+            .filter(|_| self.tier.reads.may_try())
+    }
+
+    /// Passes what was read if it is the block in `record`, and otherwise drops that from the cache.
+    fn check(&self, record: Record, read: Option<Buffer>, stays: bool) -> Option<Block> {
+        let block = read
+            .filter(|bytes| record.key.checksum(bytes) == record.checksum)
+            .map(Arc::new);
         if block.is_some() && !stays {
             return block;
         }
         let mut ledger = self.ledger.write();
         let is_same = |&number: &u32| ledger.entries[number as usize].record() == Some(record);
-        match (ledger.find(key).filter(is_same), &block) {
+        match (ledger.find(&record.key).filter(is_same), &block) {
             (None, _) => {}
             (Some(number), Some(block)) => ledger.set_ram(number, Some(block.clone())),
             (Some(number), None) => {

@@ -7,10 +7,14 @@ use super::{
     disk::{Disk, DiskFile, Stream},
     index::{self, Record, SLOT_BYTES},
 };
-use crate::{extents::UNIT, stats::Counter, sys::memory::Buffer};
+use crate::{
+    extents::{UNIT, padded},
+    stats::Counter,
+    sys::memory::Buffer,
+};
 use parking_lot::Mutex;
 use std::{
-    io::{self, BufReader, Read},
+    io::{self, BufReader, IoSliceMut, Read},
     sync::{
         Arc,
         atomic::{AtomicU32, Ordering::Relaxed},
@@ -161,12 +165,16 @@ impl Tier {
         Ok(records)
     }
 
-    /// Whether `into` now holds the block that `record` describes.
-    pub fn read(&self, record: &Record, into: &mut Buffer) -> bool {
-        let (file, offset) = place(record.offset);
-        match self.disk.read(file, offset, into.pages_mut()) {
+    /// Fills the buffers of blocks that lie one after the other. They are still to be checked.
+    pub fn read(&self, run: &mut [(Record, Buffer)]) -> bool {
+        let (file, offset) = place(run[0].0.offset);
+        let mut parts: Vec<_> = run
+            .iter_mut()
+            .map(|(_, buffer)| IoSliceMut::new(buffer.pages_mut()))
+            .collect();
+        match self.disk.read_parts(file, offset, &mut parts) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => false,
-            read => self.note(&self.reads, read) && record.key.checksum(into) == record.checksum,
+            read => self.note(&self.reads, read),
         }
     }
 
@@ -202,6 +210,12 @@ impl Tier {
             _ => "ok",
         }
     }
+}
+
+/// Whether one read can bring both blocks.
+pub fn are_adjacent(first: &Record, second: &Record) -> bool {
+    first.offset + padded(first.len.into()) == second.offset
+        && place(first.offset).0 == place(second.offset).0
 }
 
 fn place(offset: u64) -> (DiskFile, u64) {

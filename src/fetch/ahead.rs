@@ -7,6 +7,8 @@ use tokio::time::Instant;
 
 /// Cached blocks passed over in one call, which bounds how long the caller holds its lock.
 const MAX_BLOCKS: usize = 256;
+/// Blocks brought from disk by one read.
+const DISK_READ_BLOCKS: usize = 8;
 
 /// Blocks of one file that a predictor wants.
 pub struct Want {
@@ -124,14 +126,20 @@ impl Fetcher {
             progress.held_bytes += if held { len.into() } else { 0 };
         }
         drop(flights);
-        for (key, buffer) in promoted {
-            let fetcher = self.clone();
+        while !promoted.is_empty() {
+            let (fetcher, blocks) = (
+                self.clone(),
+                promoted
+                    .drain(..promoted.len().min(DISK_READ_BLOCKS))
+                    .collect(),
+            );
             self.cache.in_background(move || {
-                let block = fetcher.cache.load(&key, |_| Some(buffer));
-                let flight = fetcher.flights.lock().remove(&key).unwrap_or_default();
-                for waiter in flight.waiters {
-                    let _ = waiter.send(block.clone().map(Ok));
-                }
+                fetcher.cache.load_all(blocks, |key, block| {
+                    let flight = fetcher.flights.lock().remove(&key).unwrap_or_default();
+                    for waiter in flight.waiters {
+                        let _ = waiter.send(block.clone().map(Ok));
+                    }
+                });
             });
         }
         if !room.is_empty() {

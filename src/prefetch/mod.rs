@@ -40,6 +40,8 @@ use sweep::Item;
 use tokio::time::Instant;
 
 const TICK: Duration = Duration::from_millis(50);
+/// Guesses go by the clock. Sent on a hit, they would share the link with that reader's next miss.
+const GUESS_TICK: Duration = Duration::from_millis(3);
 const IDLE_TICK: Duration = Duration::from_secs(5);
 /// Steps taken before the predictors' lock is let go.
 const ROUND_STEPS: usize = 128;
@@ -155,10 +157,10 @@ impl Prefetcher {
             }
         }
         fetcher.cache.plan_bytes.store(predictors.bytes(), Relaxed);
-        let pause = if predictors.is_busy() {
-            TICK
-        } else {
-            IDLE_TICK
+        let pause = match predictors.is_busy() {
+            true if predictors.is_guessing() => GUESS_TICK,
+            true => TICK,
+            false => IDLE_TICK,
         };
         if std::mem::take(&mut predictors.plans.changed) {
             drop(predictors);

@@ -107,8 +107,7 @@ impl Predictors {
             let pass = self
                 .passes
                 .observe(read, starts_file, &self.catalog.nodes, cache, now);
-            due |= pass
-                .is_some_and(|pass| pass.is_guessing(now) && (!pass.is_walked || pass.can_go_on()));
+            due |= pass.is_some_and(|pass| pass.is_guessing(now) && !pass.is_walked);
         }
         due |= self.streams.observe(read, range_end, now);
         self.history.record(read, now);
@@ -241,6 +240,14 @@ impl Predictors {
             Turn::WarmUp(index) => drop(self.warm_ups[index].sweep.advance(progress)),
             Turn::Pass(index) => self.passes.all[index].advance(progress),
         }
+    }
+
+    /// Whether reads will make room or credit for more guesses.
+    pub fn is_guessing(&self) -> bool {
+        self.passes
+            .all
+            .iter()
+            .any(|pass| pass.is_guessing(self.now) && pass.can_go_on())
     }
 
     /// Whether anything could change without a read or a request.
