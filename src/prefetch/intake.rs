@@ -20,10 +20,10 @@ const WAITED: Duration = Duration::from_millis(5);
 const EXAMPLES: usize = 5;
 /// Entries in the first batch and in the largest.
 const BATCH: (usize, usize) = (PARALLEL_LOOKUPS, 2048);
-const PARALLEL_LOOKUPS: usize = 160;
+const PARALLEL_LOOKUPS: usize = 128;
 /// A shorter order is looked up name by name, since its directories may be huge.
 const LIST_FROM_ENTRIES: u32 = 256;
-const STAT_FIRST_ENTRIES: u64 = 3072;
+const STAT_FIRST_ENTRIES: u64 = 2048;
 const MAX_NAME_BYTES: usize = 256;
 
 /// How far the paths of an order have been found.

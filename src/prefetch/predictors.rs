@@ -148,7 +148,7 @@ impl Predictors {
         self.window_bytes = match (streaming, planning) {
             (true, _) => self.window.most,
             (false, true) => self.window.bytes,
-            (false, false) => self.window.least * 5 / 8,
+            (false, false) => self.window.least * 3 / 8,
         };
         // The rest is for readers' own misses and for blocks on their way to disk.
         let shared = self.window_bytes * 7 / 8 / if streaming && planning { 2 } else { 1 };
