@@ -75,6 +75,13 @@ impl Catalog {
         self.or_cached(self.list(dir, self.horizon()), cached).await
     }
 
+    /// Starts to list a directory that has never been listed, for a caller who will soon need many of its names.
+    pub fn list_ahead(self: &Arc<Self>, dir: FileId) {
+        if !self.is_listed(dir, NEVER) {
+            self.start_listing(dir, false);
+        }
+    }
+
     /// Notes that `dir` is being listed by a reader, who may be walking its siblings.
     pub fn walk_ahead(self: &Arc<Self>, dir: FileId) {
         self.list_siblings(dir, SIBLINGS_AHEAD_OF_WALK, SIBLINGS_AHEAD_OF_WALK);

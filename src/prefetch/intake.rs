@@ -127,7 +127,12 @@ impl Prefetcher {
                     .filter(|&id| nodes.kind(id) == Kind::File)
                     .map(|id| nodes.origin(id));
                 match file {
-                    Some(_) => receipt.found += 1,
+                    Some(file) => {
+                        receipt.found += 1;
+                        if !among_many && u64::from(len) > STAT_FIRST_ENTRIES {
+                            self.fetcher.catalog.list_ahead(nodes.parent(file));
+                        }
+                    }
                     None => receipt.miss(entry.path),
                 }
                 items.push(match (file, entry.bytes.clone().map(blocks_of)) {
