@@ -102,6 +102,8 @@ impl Client {
                     bail!(self.not_ours())
                 }
                 Err(e) if e.kind() == std::io::ErrorKind::Interrupted => continue,
+                // The kernel fails a frame that the serving process was taking when it was killed.
+                Err(e) if e.raw_os_error() == Some(libc::EIO) => return Ok(None),
                 sent => sent.with_context(|| {
                     format!("cannot reach the daemon of {}", self.path.display())
                 })?,

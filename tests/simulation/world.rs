@@ -288,7 +288,7 @@ impl World {
             id = self.vfs.catalog.lookup(id, name.as_bytes()).await.unwrap();
         }
         // As Python does, which gives prefetch a turn between the open and the read.
-        if bytes == (0..self.store.size) && thread % 2 == 0 {
+        if bytes == (0..self.store.size) && thread.is_multiple_of(2) {
             self.vfs.opened(id, thread);
             tokio::task::yield_now().await;
         }
