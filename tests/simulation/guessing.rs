@@ -91,9 +91,9 @@ async fn a_new_dataset_takes_the_place_of_an_old_one() {
             ..JOB
         };
         world.epoch(&in_dir(dir), job).await;
-        assert_eq!(
-            world.epoch(&in_dir(dir), job).await.fetched,
-            0.0,
+        // Victims are found by sampling, so the last few may take another epoch.
+        assert!(
+            world.epoch(&in_dir(dir), job).await.fetched < 0.1 / 40.0,
             "dataset {dir}"
         );
         sleep(Duration::from_secs(1)).await;

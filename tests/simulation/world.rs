@@ -45,7 +45,10 @@ pub fn path(sample: usize) -> String {
 impl Store {
     pub fn new(count: usize, size: u64) -> Arc<Self> {
         let mut pattern = vec![0; PATTERN_BYTES + READ_BYTES as usize];
-        rng(0).fill(&mut pattern[..PATTERN_BYTES]);
+        // The stored caches hold these bytes, so they must never change.
+        blake3::Hasher::new()
+            .finalize_xof()
+            .fill(&mut pattern[..PATTERN_BYTES]);
         pattern.copy_within(..READ_BYTES as usize, PATTERN_BYTES);
         let link = Mutex::new((Instant::now(), 0));
         Arc::new(Self {
