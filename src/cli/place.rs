@@ -10,7 +10,7 @@ use crate::{
 use anyhow::{Context, Result, ensure};
 use std::{
     fs::File,
-    io::{self, BufReader},
+    io,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
 };
@@ -107,9 +107,9 @@ impl Place {
         for file in files {
             let entries = match file.to_str() {
                 Some("-") => order_file::read(io::stdin().lock(), &roots, &mut body),
-                _ => File::open(file).map_err(Into::into).and_then(|file| {
-                    order_file::read(BufReader::with_capacity(1 << 18, file), &roots, &mut body)
-                }),
+                _ => File::open(file)
+                    .map_err(Into::into)
+                    .and_then(|file| order_file::read(file, &roots, &mut body)),
             };
             let entries =
                 entries.with_context(|| format!("cannot read the order {}", file.display()))?;

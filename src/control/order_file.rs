@@ -2,9 +2,10 @@
 
 use crate::{catalog::MAX_PATH_BYTES, prefetch::wire};
 use anyhow::{Result, bail, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use std::{
     borrow::Cow,
-    io::{BufRead, Read},
+    io::{BufRead, BufReader, Read},
     ops::Range,
 };
 
@@ -48,7 +49,12 @@ impl Roots {
 }
 
 /// Adds the lines of one file to `body` as one epoch, and returns how many entries it had.
-pub fn read(mut file: impl BufRead, roots: &Roots, body: &mut Vec<u8>) -> Result<u64> {
+pub fn read(file: impl Read, roots: &Roots, body: &mut Vec<u8>) -> Result<u64> {
+    // PowerShell writes UTF-16. Without its mark, bytes pass as they are, since paths need not be text.
+    let file = DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .build(file);
+    let mut file = BufReader::with_capacity(1 << 18, file);
     let (mut line, mut path, mut entries) = (Vec::new(), Vec::new(), 0);
     for number in 1u64.. {
         line.clear();
@@ -150,6 +156,16 @@ mod tests {
                 "../mnt/data2/a"
             ]
         );
+    }
+
+    #[test]
+    fn utf_16_with_its_mark_reads_as_utf_8_does() {
+        let text = "\u{feff}é\r\nb\r\n"
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes);
+        let mut body = Vec::new();
+        read(&text.collect::<Vec<_>>()[..], &Roots::default(), &mut body).unwrap();
+        assert_eq!(body, "é\0b\0\0".as_bytes());
     }
 
     #[test]

@@ -48,8 +48,7 @@ impl Receipt {
     pub fn nothing_found(&self) -> anyhow::Error {
         let example = self.examples.first().map_or("", String::as_str);
         anyhow::anyhow!(
-            "none of the {} paths is in the dataset; the first is {example:?} \
-             (a line is a bare PATH, or PATH<TAB>OFFSET<TAB>LENGTH)",
+            "none of the {} paths is in the dataset; the first is {example:?}",
             self.paths
         )
     }
@@ -199,7 +198,10 @@ impl Prefetcher {
             tokio::task::yield_now().await;
         }
         match receipt.found {
-            0 => Err(receipt.nothing_found()),
+            0 => bail!(
+                "{} (a line is a bare PATH, or PATH<TAB>OFFSET<TAB>LENGTH)",
+                receipt.nothing_found()
+            ),
             _ => Ok(receipt),
         }
     }
