@@ -15,6 +15,7 @@ pub mod extents;
 pub mod fetch;
 pub mod fuse;
 pub mod metrics;
+pub mod mount_table;
 pub mod pool;
 pub mod prefetch;
 pub mod source;

@@ -3,7 +3,8 @@
 //! The directory that comes out belongs to this user, is closed to all others, holds nothing but
 //! a cache, and is used by no other mount.
 
-use super::{mount_point::resolve, mount_table::Table};
+use super::mount_point::resolve;
+use crate::mount_table::Table;
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 use std::{

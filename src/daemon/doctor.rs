@@ -1,10 +1,7 @@
 //! Checks of a host, and of a mount that is running or is yet to be made. None changes anything.
 
-use super::{
-    cache_dir, kernel, mount_point,
-    mount_table::{FSTYPE, Table},
-    sizes, within,
-};
+use super::{cache_dir, kernel, mount_point, sizes, within};
+use crate::mount_table::{FSTYPE, Table};
 use crate::{
     control::Client,
     source::{Access, Location, Source},

@@ -1,6 +1,7 @@
 //! Mounting and unmounting: by system call as root, and through `fusermount3` otherwise.
 
-use super::{link, mount_table::FSTYPE};
+use super::link;
+use crate::mount_table::FSTYPE;
 use crate::sys::process;
 use anyhow::{Context, Result, anyhow, bail};
 use nix::{

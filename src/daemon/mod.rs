@@ -14,7 +14,6 @@ mod link;
 mod log;
 mod marks;
 pub mod mount_point;
-pub mod mount_table;
 mod mounted;
 mod overlay_dir;
 mod probe;

@@ -5,9 +5,9 @@
 use super::{
     kernel::{self, Busy},
     marks::{Mark, Marks},
-    mount_table::{Entry, FSTYPE, Table},
     within,
 };
+use crate::mount_table::{Entry, FSTYPE, Table};
 use anyhow::{Context, Result, bail, ensure};
 use nix::{errno::Errno, sys::statfs::statfs};
 use std::{

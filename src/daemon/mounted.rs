@@ -3,10 +3,10 @@
 use super::{
     kernel,
     marks::{Mark, Marks},
-    mount_table::{Entry, Table},
     setup::Setup,
 };
 use crate::fuse::session::Connection;
+use crate::mount_table::{Entry, Table};
 use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
 use std::{fs::File, rc::Rc, time::Duration};

@@ -3,8 +3,8 @@
 //! A serving process's claim is its own command line, so every user's mounts count, and no
 //! record outlives its mount.
 
-use super::mount_table::Table;
 use crate::config::{MIN_RAM_BYTES, Settings, units};
+use crate::mount_table::Table;
 use anyhow::Result;
 use nix::sys::{statvfs::statvfs, sysinfo::sysinfo};
 use std::{
@@ -185,7 +185,7 @@ fn cgroup_limit(membership: &str, table: &Table) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::daemon::mount_table::Entry;
+    use crate::mount_table::Entry;
 
     #[test]
     fn mounts_with_no_flags_leave_most_of_the_memory_to_the_trainer() {
