@@ -26,6 +26,12 @@ impl Entry {
         self.fstype == "fuse" || self.fstype.starts_with("fuse.")
     }
 
+    /// The user who made a FUSE mount.
+    pub fn owner(&self) -> Option<u32> {
+        let mut options = self.options.split(',');
+        options.find_map(|option| option.strip_prefix("user_id=")?.parse().ok())
+    }
+
     /// FUSE counts, but for the root filesystem of a rootless container.
     pub fn is_remote(&self) -> bool {
         const REMOTE: &str = "9p afs beegfs ceph cifs gfs2 gpfs lustre nfs nfs4 ocfs2 panfs pvfs2 \

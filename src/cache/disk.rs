@@ -176,7 +176,8 @@ impl io::Read for Stream<'_> {
 impl io::Write for Stream<'_> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         if self.offset + data.len() as u64 > self.limit {
-            return Err(io::Error::other("--cache-size leaves no room for more"));
+            let full = "--cache-size leaves no room for more";
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, full));
         }
         self.disk.write(self.file, self.offset, data)?;
         self.offset += data.len() as u64;

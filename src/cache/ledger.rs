@@ -150,12 +150,20 @@ impl Ledger {
     /// Takes in the index of an earlier mount, without what overlaps or no longer fits. Returns
     /// the number of slots that the index needs from now on.
     pub fn restore(&mut self, records: Vec<(u32, Record)>, max_slots: u32) -> u32 {
-        self.table = HashTable::with_capacity(records.len().min(self.max_entries));
+        let entries = &self.entries;
+        let rehash = |&number: &u32| hash(&entries[number as usize].key);
+        self.table
+            .reserve(records.len().min(self.max_entries), rehash);
         let mut used = vec![true];
         let mut moved = Vec::new();
         // Pinned blocks go first, in case there is not room for all.
         let (pinned, others) = (records.iter().filter(|r| r.1.pinned), records.iter());
         for &(slot, record) in pinned.chain(others.filter(|r| !r.1.pinned)) {
+            // A block that was fetched while the disk hung gives way to the stored one and its pin.
+            let is_in_ram = |&number: &u32| self.entries[number as usize].home != Home::Disk;
+            if let Some(number) = self.find(&record.key).filter(is_in_ram) {
+                self.unpin_and_evict(number);
+            }
             if self.table.len() >= self.max_entries
                 || self.find(&record.key).is_some()
                 || !self.disk.take(record.offset, record.len.into())

@@ -7,13 +7,16 @@ pub mod disk;
 pub mod index;
 mod key;
 mod ledger;
+pub mod monitor;
 pub mod policy;
+mod restore;
 mod room;
 mod store;
 mod tier;
 
 pub use key::{BLOCK_BYTES, BlockKey, FileKey, MAX_FILE_BYTES, blocks_of, bytes_of};
 pub use policy::{Claim, NextUse, Oracle};
+pub use restore::Footprint;
 
 use crate::{
     catalog::FileId,
@@ -26,7 +29,7 @@ use ledger::{ENTRY_BYTES, Home, Ledger};
 use parking_lot::{Mutex, RwLock};
 use room::Room;
 use std::sync::{
-    Arc,
+    Arc, OnceLock,
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 use tier::Tier;
@@ -38,6 +41,16 @@ const SCRATCH_BYTES: u64 = 4 << 20;
 const FREE_BOOKKEEPING_BYTES: u64 = 12 << 20;
 /// Prefetch waits for a slow disk rather than queue more than this, or most of RAM.
 const MAX_WRITING_BYTES: u64 = 1 << 30;
+
+/// The index may take two fifths of the RAM tier.
+fn indexable_blocks(ram_bytes: u64) -> u64 {
+    (FREE_BOOKKEEPING_BYTES + ram_bytes * 2 / 5) / ENTRY_BYTES
+}
+
+/// The inverse of [`indexable_blocks`].
+fn ram_to_index(blocks: u64) -> u64 {
+    ((blocks * ENTRY_BYTES).saturating_sub(FREE_BOOKKEEPING_BYTES) * 5).div_ceil(2)
+}
 
 pub type Block = Arc<Buffer>;
 
@@ -81,6 +94,7 @@ pub struct Cache {
     pub plan_bytes: AtomicU64,
     pub connection_bytes: AtomicU64,
     names_bytes: AtomicU64,
+    dropped_at_start: OnceLock<String>,
     writes_queued: Counter,
     writes_done: Counter,
     used_bytes: Counter,
@@ -94,7 +108,7 @@ impl Cache {
             .map_err(|error| anyhow::anyhow!("cannot reserve --ram-size: {error}"))?;
         let threads = disk.threads();
         let tier = Tier::new(disk, disk_bytes);
-        let max_entries = (FREE_BOOKKEEPING_BYTES + ram_bytes * 2 / 5) / ENTRY_BYTES;
+        let max_entries = indexable_blocks(ram_bytes);
         if max_entries * BLOCK_BYTES < tier.data_bytes() {
             let most = bytesize::ByteSize(max_entries * BLOCK_BYTES);
             tracing::warn!(
@@ -102,7 +116,7 @@ impl Cache {
             );
         }
         let max_entries = max_entries.min(u32::MAX.into()) as usize;
-        let cache = Self {
+        let cache = Arc::new(Self {
             ledger: RwLock::new(Ledger::new(arena.clone(), tier.data_bytes(), max_entries)),
             arena,
             scratch: Arena::new(SCRATCH_BYTES)?,
@@ -114,13 +128,14 @@ impl Cache {
             plan_bytes: AtomicU64::new(0),
             connection_bytes: AtomicU64::new(0),
             names_bytes: AtomicU64::new(0),
+            dropped_at_start: OnceLock::new(),
             writes_queued: Counter::default(),
             writes_done: Counter::default(),
             used_bytes: Counter::default(),
             damaged_blocks: Counter::default(),
-        };
+        });
         cache.restore()?;
-        Ok(Arc::new(cache))
+        Ok(cache)
     }
 
     /// The block, if it is in RAM.
@@ -248,6 +263,8 @@ impl Cache {
         }
         for (id, key) in files {
             unknown.entry(key).and_modify(|file| *file = id);
+            // A save of names waits behind this, and must not be taken for hung.
+            self.tier.disk.progress.add(1);
         }
         self.for_each_entry(|entry| {
             if let Some(file) = unknown.get(&entry.key.file) {
@@ -273,7 +290,13 @@ impl Cache {
     }
 
     fn is_writable(&self) -> bool {
-        self.tier.data_bytes() > 0 && self.tier.writes.may_try() && self.tier.reads.may_try()
+        let tier = &self.tier;
+        tier.data_bytes() > 0 && tier.is_ready() && tier.writes.may_try() && tier.reads.may_try()
+    }
+
+    /// Returns a check that says whether saving has got any further since it was last made.
+    pub fn progress_check(&self) -> impl FnMut() -> bool {
+        self.tier.disk.progress_check()
     }
 
     /// 0 in a simulation, where nothing may run beside the clock.

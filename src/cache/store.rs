@@ -5,7 +5,7 @@
 
 use super::{
     Block, BlockKey, Cache, Claim, Oracle,
-    disk::{DiskFile, Stream},
+    disk::{Disk, DiskFile, Stream},
     index::{self, Record, SLOT_BYTES},
     ledger::{Home, Ledger},
     room::Room,
@@ -25,23 +25,11 @@ use std::{
 /// A disk that finishes no write for this long is not waited for.
 const STUCK_AFTER: Duration = Duration::from_secs(30);
 
-impl Cache {
-    pub(super) fn restore(&self) -> anyhow::Result<()> {
-        // With no disk tier, whatever an earlier mount stored is left for a later one.
-        if self.tier.limit_bytes == 0 {
-            return Ok(());
-        }
-        let records = self.tier.open()?;
-        let max_slots = u32::try_from(self.tier.data_bytes() / UNIT + 1).unwrap_or(u32::MAX);
-        let slots = self.ledger.write().restore(records, max_slots);
-        self.tier.write_slots(0, &[index::header()]);
-        self.names_bytes
-            .store(self.tier.len_of(DiskFile::Names), Relaxed);
-        self.write_index();
-        let _ = (self.tier.disk).truncate(DiskFile::Index, u64::from(slots) * SLOT_BYTES as u64);
-        Ok(())
-    }
+fn no_answer() -> io::Error {
+    io::Error::other("the cache disk does not answer")
+}
 
+impl Cache {
     /// Reads a block from disk and checks it. It stays in RAM if it is given a buffer there.
     pub fn load(
         &self,
@@ -167,7 +155,7 @@ impl Cache {
     }
 
     /// False if some change did not reach the index.
-    fn write_index(&self) -> bool {
+    pub(super) fn write_index(&self) -> bool {
         let _indexing = self.indexing.lock();
         let changes = std::mem::take(&mut self.ledger.write().slot_changes);
         let mut written = true;
@@ -216,8 +204,8 @@ impl Cache {
 
     /// Waits for the writes under way, and makes the disk tier survive a power cut.
     pub async fn sync(self: &Arc<Self>) -> io::Result<()> {
-        let stuck = |_| io::Error::other("the cache disk does not answer");
-        if self.tier.data_bytes() == 0 {
+        let stuck = |_| no_answer();
+        if !self.has_disk_tier()? {
             return Ok(());
         }
         let queued = self.writes_queued.get();
@@ -290,16 +278,29 @@ impl Cache {
         &self,
         write: impl FnOnce(&mut Stream<'_>) -> io::Result<()>,
     ) -> io::Result<()> {
-        if self.tier.data_bytes() == 0 {
+        if !self.has_disk_tier()? {
             return Ok(());
         }
         let mut file = self.tier.file(DiskFile::Names, self.room_for_names());
         let written = write(&mut file);
+        if written.is_err() && file.offset == 0 {
+            // The names that were saved before are still whole.
+            return written;
+        }
         self.names_bytes.store(file.offset, Relaxed);
         self.tier
             .disk
             .truncate(DiskFile::Names, file.offset)
             .and(written)
+    }
+
+    /// Fails for a tier whose disk has yet to answer.
+    fn has_disk_tier(&self) -> io::Result<bool> {
+        match self.tier.data_bytes() {
+            0 => Ok(false),
+            _ if self.tier.is_ready() => Ok(true),
+            _ => Err(no_answer()),
+        }
     }
 
     /// What is left of the room for metadata, less a page of rounding for each of its files.

@@ -6,6 +6,7 @@
 use super::{
     disk::{Disk, DiskFile, Stream},
     index::{self, Record, SLOT_BYTES},
+    monitor::Monitored,
 };
 use crate::{
     extents::{UNIT, padded},
@@ -14,10 +15,13 @@ use crate::{
 };
 use parking_lot::Mutex;
 use std::{
-    io::{self, BufReader, IoSliceMut, Read},
+    io::{self, IoSliceMut},
     sync::{
         Arc,
-        atomic::{AtomicU32, Ordering::Relaxed},
+        atomic::{
+            AtomicBool, AtomicU32,
+            Ordering::{Acquire, Relaxed, Release},
+        },
     },
     time::Duration,
 };
@@ -75,7 +79,8 @@ impl Health {
 }
 
 pub struct Tier {
-    pub disk: Arc<dyn Disk>,
+    pub disk: Monitored,
+    is_ready: AtomicBool,
     pub limit_bytes: u64,
     pub reads: Health,
     pub writes: Health,
@@ -86,7 +91,8 @@ pub struct Tier {
 impl Tier {
     pub fn new(disk: Arc<dyn Disk>, limit_bytes: u64) -> Self {
         Self {
-            disk,
+            disk: Monitored::new(disk),
+            is_ready: AtomicBool::new(false),
             limit_bytes,
             // One bad sector is no reason to stop reading the others.
             reads: Health::new("reading", 3),
@@ -106,7 +112,7 @@ impl Tier {
     }
 
     pub fn file(&self, file: DiskFile, limit: u64) -> Stream<'_> {
-        let (disk, offset) = (&*self.disk, 0);
+        let (disk, offset) = (&self.disk, 0);
         Stream {
             disk,
             file,
@@ -120,49 +126,26 @@ impl Tier {
         files.iter().find(|f| f.0 == file).map_or(0, |f| f.1)
     }
 
-    /// The stored blocks and their slots, in order of offset. Cuts the data to the tier's size.
-    pub fn open(&self) -> anyhow::Result<Vec<(u32, Record)>> {
-        let files = self.disk.files().unwrap_or_default();
-        let mut slots = BufReader::with_capacity(
-            1 << 20,
-            self.file(DiskFile::Index, self.len_of(DiskFile::Index)),
-        );
-        let mut slots = std::iter::from_fn(|| {
-            let mut slot = [0; SLOT_BYTES];
-            slots.read_exact(&mut slot).ok().map(|()| slot)
-        });
-        if let Some(version) = slots.next().and_then(|header| index::version(&header)) {
-            anyhow::ensure!(
-                version == index::VERSION,
-                "the cache has format {version}, and this aicache reads {}: \
-                 upgrade aicache, or give another --cache-dir",
-                index::VERSION
-            );
-        }
-        let mut data_lens = foldhash::HashMap::default();
-        for (file, len) in files {
+    /// Whether what an earlier mount left has been taken over. Nothing may be stored before that.
+    pub fn is_ready(&self) -> bool {
+        self.is_ready.load(Acquire)
+    }
+
+    pub fn set_ready(&self) {
+        self.is_ready.store(true, Release);
+    }
+
+    /// Cuts off whatever data lies beyond the tier's size.
+    pub fn cut_to_size(&self) {
+        for (file, len) in self.disk.files().unwrap_or_default() {
             if let DiskFile::Data(number) = file {
                 let start = u64::from(number) * DATA_FILE_BYTES;
-                let room = self.data_bytes().saturating_sub(start);
-                if len > room {
-                    self.writes.record(&self.disk.truncate(file, room));
+                let allowed = self.data_bytes().saturating_sub(start);
+                if len > allowed {
+                    self.writes.record(&self.disk.truncate(file, allowed));
                 }
-                data_lens.insert(file, len.min(room));
             }
         }
-        let is_there = |record: &Record| {
-            let (file, offset) = place(record.offset);
-            data_lens
-                .get(&file)
-                .is_some_and(|&len| offset + u64::from(record.len) <= len)
-        };
-        let records = slots.map(|slot| Record::decode(&slot).filter(is_there));
-        let mut records: Vec<_> = (1..)
-            .zip(records)
-            .filter_map(|(n, r)| Some((n, r?)))
-            .collect();
-        records.sort_unstable_by_key(|(_, record)| record.offset);
-        Ok(records)
     }
 
     /// Fills the buffers of blocks that lie one after the other. They are still to be checked.
@@ -205,11 +188,17 @@ impl Tier {
     pub fn state(&self) -> &'static str {
         match self.data_bytes() {
             0 => "off",
-            _ if self.reads.is_failing() => "not reading",
+            _ if self.reads.is_failing() || !self.is_ready() => "not reading",
             _ if self.writes.is_failing() => "not writing",
             _ => "ok",
         }
     }
+}
+
+/// A size of tier with space for this much data, and for this much of index and names.
+pub fn size_to_hold(data_bytes: u64, metadata_bytes: u64) -> u64 {
+    let for_data = data_bytes + data_bytes.div_ceil(METADATA_SHARE - 1);
+    for_data.max((metadata_bytes + 2 * UNIT).saturating_mul(METADATA_SHARE))
 }
 
 /// Whether one read can bring both blocks.
@@ -218,7 +207,8 @@ pub fn are_adjacent(first: &Record, second: &Record) -> bool {
         && place(first.offset).0 == place(second.offset).0
 }
 
-fn place(offset: u64) -> (DiskFile, u64) {
+/// The data file that a position lies in, and the offset there.
+pub fn place(offset: u64) -> (DiskFile, u64) {
     let number = u32::try_from(offset / DATA_FILE_BYTES).unwrap_or(u32::MAX);
     (DiskFile::Data(number), offset % DATA_FILE_BYTES)
 }

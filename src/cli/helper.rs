@@ -47,8 +47,11 @@ pub struct UmountArgs {
     /// Where the dataset is mounted
     mountpoint: PathBuf,
     /// Unmount even if busy
-    #[arg(short, short_alias = 'f')]
+    #[arg(short)]
     lazy: bool,
+    /// Unmount even if busy, and fail whatever is still reading
+    #[arg(short)]
+    force: bool,
     #[command(flatten)]
     unused: Unused,
 }
@@ -77,6 +80,7 @@ impl Helper {
             Self::Umount(args) => super::umount::run(super::umount::Args {
                 mountpoint: args.mountpoint,
                 lazy: args.lazy,
+                force: args.force,
             }),
         }
     }

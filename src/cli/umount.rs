@@ -1,6 +1,6 @@
 //! `aicache umount`.
 
-use crate::daemon::mount_point;
+use crate::daemon::mount_point::{self, IfBusy};
 use anyhow::{Context, Result};
 use std::{path::PathBuf, process::ExitCode};
 
@@ -12,10 +12,19 @@ pub struct Args {
     /// Unmount even if busy; the cache is then saved when the last reader leaves
     #[arg(long)]
     pub lazy: bool,
+
+    /// Unmount even if busy, and fail whatever is still reading
+    #[arg(long)]
+    pub force: bool,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    mount_point::unmount(&args.mountpoint, args.lazy)
+    let if_busy = match (args.force, args.lazy) {
+        (true, _) => IfBusy::Abort,
+        (false, true) => IfBusy::Detach,
+        (false, false) => IfBusy::Refuse,
+    };
+    mount_point::unmount(&args.mountpoint, if_busy)
         .with_context(|| format!("cannot unmount {}", args.mountpoint.display()))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -57,7 +57,7 @@ impl CacheDir {
     /// The directory that the user named or, if that is shared, a private one inside it.
     pub(super) fn named(path: &Path) -> Result<Self> {
         let path = match is_shared(path) {
-            true => path.join(format!("aicache-{}", geteuid())),
+            true => private_inside(path),
             false => path.into(),
         };
         let start = Instant::now();
@@ -129,6 +129,28 @@ impl Drop for CacheDir {
     }
 }
 
+/// This user's directory inside a shared one: `aicache-UID` or, if someone else has taken that
+/// name, the same with an ending that nobody could have guessed.
+fn private_inside(shared: &Path) -> PathBuf {
+    let name = format!("aicache-{}", geteuid());
+    let is_ours = |path: &Path| {
+        path.symlink_metadata()
+            .map(|it| it.uid() == geteuid().as_raw())
+    };
+    let (usual, prefix) = (shared.join(&name), name + ".");
+    let entries = shared.read_dir().into_iter().flatten().flatten();
+    let mut others = entries
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
+        .map(|entry| entry.path())
+        .filter(|path| is_ours(path).unwrap_or(false) && path.join(SIGN).exists());
+    let unguessable = || shared.join(format!("{prefix}{:016x}", fastrand::u64(..)));
+    match is_ours(&usual) {
+        Ok(true) => usual,
+        Ok(false) => others.next().unwrap_or_else(unguessable),
+        Err(_) => others.next().unwrap_or(usual),
+    }
+}
+
 /// Whether `path` is there for more than this cache, as `/scratch` or the root of a disk is.
 fn is_shared(path: &Path) -> bool {
     let Ok(directory) = path.metadata() else {
@@ -141,7 +163,10 @@ fn is_shared(path: &Path) -> bool {
     let has_files = path
         .read_dir()
         .is_ok_and(|mut names| names.next().is_some());
-    directory.mode() & libc::S_ISVTX != 0 || has_files && !path.join(SIGN).exists()
+    // A mount closes its directory before it locks it, so a lock on an open one is a stranger's.
+    let is_locked = |it: File| matches!(it.try_lock(), Err(TryLockError::WouldBlock));
+    let is_taken = directory.mode() & 0o044 != 0 && File::open(path).is_ok_and(is_locked);
+    directory.mode() & libc::S_ISVTX != 0 || (has_files || is_taken) && !path.join(SIGN).exists()
 }
 
 /// Opens the directory itself, whose lock outlasts the deletion of any file and needs no free space.

@@ -5,7 +5,7 @@
 
 use super::{
     launch,
-    marks::{Mark, Marks},
+    marks::{Holder, Mark, Marks},
     mount_point,
     setup::Setup,
 };
@@ -48,8 +48,12 @@ impl Task {
             launch::background(setup, true)?;
         }
         let entry = occupant()?.context("the mount went as soon as it was made")?;
+        let dataset = setup.dataset();
+        let serves = Marks::of_mount(&entry)?.holder(Mark::Serves(&entry.device, &dataset));
+        // The marks of a mount that another user made cannot be told from a stranger's.
         ensure!(
-            marks.seen(Mark::Serves(&entry.device, &setup.dataset())),
+            serves == Some(Holder::Live)
+                || serves.is_some() && entry.source == setup.source.to_string(),
             "{}: it is busy: another dataset, from {}, is mounted there",
             setup.failure(),
             entry.source

@@ -9,9 +9,13 @@ use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
     unistd::{getegid, geteuid},
 };
+use rustix::{
+    fs::{Mode, OFlags, openat},
+    mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen},
+};
 use std::{
     fs::File,
-    io::ErrorKind,
+    io::{self, ErrorKind, Write},
     os::fd::{AsFd, AsRawFd},
     path::{Path, PathBuf},
     process::{Command, Stdio},
@@ -94,6 +98,43 @@ pub fn detach(point: &Path, lazy: bool) -> Result<()> {
         Errno::EBUSY => Busy.into(),
         _ => anyhow!(errno.desc()),
     })
+}
+
+/// Fails every request of the connection with this `major:minor`, now and from now on, whoever
+/// still has its device open. It does nothing where the kernel's control files cannot be reached.
+///
+/// The number of a connection that has ended is given out again, so `is_alive` must confirm, once
+/// the control file is open, that the connection that is meant still has it.
+pub fn abort(device_number: &str, is_alive: impl FnOnce() -> bool) {
+    if let Ok(mut control) = open_abort_file(device_number)
+        && is_alive()
+    {
+        let _ = control.write_all(b"1");
+    }
+}
+
+/// Opens the control file that aborts a connection when it is written to.
+pub fn open_abort_file(device_number: &str) -> io::Result<File> {
+    let minor = device_number
+        .strip_prefix("0:")
+        .ok_or(ErrorKind::NotFound)?;
+    let name = format!("{minor}/abort");
+    let path = Path::new("/sys/fs/fuse/connections").join(&name);
+    let control = File::options().write(true).open(path);
+    control.or_else(|_| open_in_own_fusectl(&name))
+}
+
+/// A container seldom has the control filesystem mounted. Root can make an instance that is
+/// attached nowhere, on Linux 5.2 and later.
+fn open_in_own_fusectl(name: &str) -> io::Result<File> {
+    let context = fsopen("fusectl", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&context)?;
+    let root = fsmount(
+        &context,
+        FsMountFlags::FSMOUNT_CLOEXEC,
+        MountAttrFlags::empty(),
+    )?;
+    Ok(openat(root, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?.into())
 }
 
 fn run_helper(arguments: &[&str], point: &Path, socket: Stdio) -> Result<()> {

@@ -12,15 +12,18 @@ use nix::{
     sched::{CpuSet, sched_setaffinity},
     unistd::Pid,
 };
-use std::process::{Command, Stdio};
+use std::{
+    io::{self, Write},
+    process::{Command, Stdio},
+};
 
 /// Returns once the mount has gone again.
 pub fn foreground(setup: Setup) -> Result<()> {
-    log::start();
-    supervisor::run(setup, Mode::Foreground, |_| Ok(()))
+    log::start()?;
+    supervisor::run(setup, Mode::Foreground, |_, _| Ok(()))
 }
 
-/// Returns once reads work, with a line for the user.
+/// Returns once reads work, with a line for the user. Warnings go to standard error.
 pub fn background(setup: &Setup, for_job: bool) -> Result<String> {
     let (link, input) = Link::new()?;
     let mut command = Command::new(std::env::current_exe()?);
@@ -34,10 +37,13 @@ pub fn background(setup: &Setup, for_job: bool) -> Result<String> {
         .stderr(Stdio::null());
     let mut child = command.spawn().context("cannot start the supervisor")?;
     drop(command);
-    let why = match link.receive() {
-        Some((Report::Mounted(summary), _)) => return Ok(summary),
-        Some((Report::Failed(why), _)) => why,
-        _ => format!("{}: the supervisor ended as it started", setup.failure()),
+    let why = loop {
+        match link.receive() {
+            Some((Report::Warning(line), _)) => _ = writeln!(io::stderr(), "aicache: {line}"),
+            Some((Report::Mounted(summary), _)) => return Ok(summary),
+            Some((Report::Failed(why), _)) => break why,
+            _ => break format!("{}: the supervisor ended as it started", setup.failure()),
+        }
     };
     let _ = child.wait();
     bail!(why)
@@ -51,9 +57,14 @@ pub fn supervise(setup: Result<Setup>, for_job: bool) -> Result<()> {
     if for_job {
         use_every_cpu();
     }
-    log::start();
+    log::start()?;
     let mode = if for_job { Mode::Job } else { Mode::Background };
-    let ready = |summary: &str| Ok(link.send(&Report::Mounted(summary.into()), &[])?);
+    let ready = |summary: &str, warnings: &[String]| {
+        for line in warnings {
+            link.send(&Report::Warning(line.clone()), &[])?;
+        }
+        Ok(link.send(&Report::Mounted(summary.into()), &[])?)
+    };
     let result = setup.and_then(|setup| supervisor::run(setup, mode, ready));
     if let Err(error) = &result {
         let _ = link.send(&Report::Failed(format!("{error:#}")), &[]);

@@ -1,6 +1,8 @@
 //! Messages between a process and the one that it started, over the latter's standard input.
 //!
-//! After an upgrade the two ends are different versions, so a message may be added but never changed.
+//! After an upgrade the two ends are different versions, so a message never changes, except by
+//! gaining a field with a default. A supervisor may be older than any report that is added, and
+//! would wait for ever on one that it does not know.
 
 use crate::sys::process;
 use anyhow::{Context, Result};
@@ -30,6 +32,9 @@ pub enum Order {
     Serve {
         init: Vec<u8>,
         first: bool,
+        /// The mount's `major:minor`.
+        #[serde(default)]
+        device_number: Option<String>,
     },
     Ping,
     /// Save the cache and exit.
@@ -46,11 +51,14 @@ pub enum Report {
     Done,
     /// The answer to a ping.
     Alive,
-    /// The sender is saving the cache, and will exit.
+    /// The sender is saving the cache, and will exit. It is repeated while saving makes progress.
     Closing,
     /// From a supervisor: reads work, and this is what to tell the user.
     Mounted(String),
     Failed(String),
+    /// A line for the user who is mounting. Of the serving processes only the first sends it,
+    /// since that is always of the supervisor's own version.
+    Warning(String),
 }
 
 pub struct Link(OwnedFd);
@@ -115,5 +123,42 @@ impl Link {
 impl AsFd for Link {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rewritten<T: Serialize + DeserializeOwned>(text: &str) -> String {
+        serde_json::to_string(&serde_json::from_str::<T>(text).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn messages_keep_the_bytes_that_running_supervisors_send_and_expect() {
+        for order in [
+            r#"{"Reach":{"check":true}}"#,
+            r#""Open""#,
+            r#"{"Serve":{"init":[1,2],"first":false,"device_number":"0:50"}}"#,
+            r#""Ping""#,
+            r#""Close""#,
+        ] {
+            assert_eq!(rewritten::<Order>(order), order);
+        }
+        assert_eq!(
+            rewritten::<Order>(r#"{"Serve":{"init":[1],"first":true}}"#),
+            r#"{"Serve":{"init":[1],"first":true,"device_number":null}}"#
+        );
+        for report in [
+            r#"{"Started":{"version":"0.1.0"}}"#,
+            r#""Done""#,
+            r#""Alive""#,
+            r#""Closing""#,
+            r#"{"Mounted":"a"}"#,
+            r#"{"Failed":"b"}"#,
+            r#"{"Warning":"c"}"#,
+        ] {
+            assert_eq!(rewritten::<Report>(report), report);
+        }
     }
 }

@@ -2,16 +2,26 @@
 //!
 //! A mark is a shared lock on one byte of the mount point's parent directory. It can be seen
 //! whether the mount is there, hung or gone, and the kernel removes it when its holder dies.
+//!
+//! Any user who can read that directory can lock any byte of it. So a lock counts as a mark only
+//! if /proc shows it among the open files of a process of a trusted user.
 
+use super::peers::{self, Thread};
+use crate::mount_table::Entry;
 use anyhow::{Context, Result};
-use nix::fcntl::{FcntlArg, fcntl};
+use nix::{
+    fcntl::{FcntlArg, fcntl},
+    unistd::geteuid,
+};
 use std::{
-    fs::File,
+    cell::RefCell,
+    fs::{self, File},
+    io::ErrorKind,
     os::{
-        fd::{AsFd, BorrowedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd},
         unix::ffi::OsStrExt,
     },
-    path::Path,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
@@ -38,10 +48,23 @@ pub enum Mark<'a> {
     Saving,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Holder {
+    /// A trusted process that is running.
+    Live,
+    /// Only a trusted process that has ended, but for threads that are stuck in the kernel.
+    Dead,
+    /// Another user, or a process that cannot be seen from here.
+    Stranger,
+}
+
 /// One holder's view. It sees only the marks of others.
 pub struct Marks {
     directory: File,
     place: blake3::Hasher,
+    trusted_users: Vec<u32>,
+    /// The file under /proc that last showed a mark, which saves a search while it still does.
+    witness: RefCell<PathBuf>,
 }
 
 impl Marks {
@@ -55,7 +78,21 @@ impl Marks {
         // Some filesystems share locks among hosts, where each mounts on the same path.
         place.update(&std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
         place.update(point.strip_prefix(ancestor)?.as_os_str().as_bytes());
-        Ok(Self { directory, place })
+        Ok(Self {
+            directory,
+            place,
+            trusted_users: vec![geteuid().as_raw()],
+            witness: RefCell::default(),
+        })
+    }
+
+    /// The marks around a mount. Root also believes those of the user who made it.
+    pub fn of_mount(entry: &Entry) -> Result<Self> {
+        let mut marks = Self::of(&entry.point)?;
+        marks
+            .trusted_users
+            .extend(entry.owner().filter(|_| geteuid().is_root()));
+        Ok(marks)
     }
 
     pub fn set(&self, mark: Mark) -> Result<()> {
@@ -69,11 +106,49 @@ impl Marks {
         self.unlock(self.offset(mark), 1);
     }
 
-    /// Whether anyone else holds `mark`.
+    /// Whether another process of a trusted user holds `mark`.
     pub fn seen(&self, mark: Mark) -> bool {
-        let mut lock = range(libc::F_WRLCK, self.offset(mark), 1);
-        let asked = fcntl(&self.directory, FcntlArg::F_OFD_GETLK(&mut lock));
-        asked.is_ok() && i32::from(lock.l_type) != libc::F_UNLCK
+        self.holder(mark) == Some(Holder::Live)
+    }
+
+    /// Who else holds `mark`, if anyone does.
+    pub fn holder(&self, mark: Mark) -> Option<Holder> {
+        let offset = self.offset(mark);
+        let mut lock = range(libc::F_WRLCK, offset, 1);
+        fcntl(&self.directory, FcntlArg::F_OFD_GETLK(&mut lock)).ok()?;
+        if i32::from(lock.l_type) == libc::F_UNLCK {
+            return None;
+        } else if shows_lock(&self.witness.borrow(), offset) {
+            return Some(Holder::Live);
+        }
+        let own = fs::canonicalize("/proc/self/fdinfo").unwrap_or_default();
+        let own = own.join(self.directory.as_raw_fd().to_string());
+        let is_witness = |file: &PathBuf| *file != own && shows_lock(file, offset);
+        let witness_in = |thread: &Path| {
+            peers::entries(thread.join("fdinfo")).map(|files| files.into_iter().find(is_witness))
+        };
+        let mut holder = Holder::Stranger;
+        for process in peers::of(&self.trusted_users) {
+            let found = witness_in(&process);
+            if Thread::read(&process).is_none_or(|main| main.is_exiting) {
+                let threads = peers::entries(process.join("task")).unwrap_or_default();
+                if threads
+                    .iter()
+                    .any(|it| matches!(witness_in(it), Ok(Some(_))))
+                {
+                    holder = Holder::Dead;
+                }
+                continue;
+            }
+            match found {
+                Ok(Some(file)) => *self.witness.borrow_mut() = file,
+                // A process with another group hides its files even from its own user.
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
+                _ => continue,
+            }
+            return Some(Holder::Live);
+        }
+        Some(holder)
     }
 
     /// Sets `mark` once nobody else holds it, or returns false after `patience`.
@@ -131,6 +206,15 @@ impl Drop for Marks {
     fn drop(&mut self) {
         self.unlock(0, 0);
     }
+}
+
+/// Whether this file of a process's `fdinfo` lists a lock on the byte at `offset`. The offset is a
+/// hash, so no other file has a lock there.
+fn shows_lock(fdinfo: &Path, offset: i64) -> bool {
+    let range = format!(" {offset} {offset}");
+    let text = fs::read_to_string(fdinfo).unwrap_or_default();
+    text.lines()
+        .any(|line| line.starts_with("lock:") && line.ends_with(&range))
 }
 
 fn range(kind: i32, l_start: i64, l_len: i64) -> libc::flock {

@@ -4,7 +4,7 @@
 
 use super::{
     kernel::{self, Busy},
-    marks::{Mark, Marks},
+    marks::{Holder, Mark, Marks},
     within,
 };
 use crate::mount_table::{Entry, FSTYPE, Table};
@@ -55,13 +55,25 @@ pub(super) fn occupant(point: &Path) -> Result<Option<Entry>> {
         if !is_dead(entry)? {
             return Ok(Some(entry.clone()));
         }
+        abort(entry);
         kernel::detach(point, true).context("cannot clear the dead mount that is there")?;
     }
 }
 
+fn is_in_place(entry: &Entry) -> bool {
+    Table::read().is_ok_and(|table| table.at(&entry.point) == Some(entry))
+}
+
+/// Fails every request of a mount that is still on its mount point.
+fn abort(entry: &Entry) {
+    kernel::abort(&entry.device, || is_in_place(entry));
+}
+
 pub(super) fn is_dead(entry: &Entry) -> Result<bool> {
-    if Marks::of(&entry.point)?.seen(Mark::Connected(&entry.device)) {
-        return Ok(false);
+    match Marks::of_mount(entry)?.holder(Mark::Connected(&entry.device)) {
+        Some(Holder::Live) => return Ok(false),
+        Some(Holder::Dead) => return Ok(true),
+        Some(Holder::Stranger) | None => {}
     }
     let point = entry.point.clone();
     let answer = within(Duration::from_secs(2), move || statfs(&point).err());
@@ -91,27 +103,43 @@ pub(super) fn vacate(point: &Path, marks: &Marks) -> Result<()> {
     }
 }
 
-/// Unmounts, and returns once the cache is saved and free. A `lazy` unmount leaves whoever is
-/// inside to finish, and does not wait for them.
-pub fn unmount(path: &Path, lazy: bool) -> Result<()> {
+/// What an unmount does about processes that are using the mount.
+#[derive(Clone, Copy, PartialEq)]
+pub enum IfBusy {
+    Refuse,
+    /// Leaves them to finish, and does not wait for them.
+    Detach,
+    /// Fails their requests.
+    Abort,
+}
+
+/// Unmounts, and returns once the cache is saved and free.
+pub fn unmount(path: &Path, if_busy: IfBusy) -> Result<()> {
     let point = resolve(path)?;
     let table = Table::read()?;
     let entry = table.at(&point).filter(|entry| entry.fstype == FSTYPE);
     let entry = entry.context("it is not the mount point of an aicache mount")?;
-    let marks = Marks::of(&point)?;
-    let lazy = lazy || is_dead(entry)?;
+    let marks = Marks::of_mount(entry)?;
+    let is_forced = if_busy == IfBusy::Abort || is_dead(entry)?;
+    if is_forced {
+        abort(entry);
+    }
+    let lazy = is_forced || if_busy == IfBusy::Detach;
     let start = Instant::now();
     while let Err(error) = kernel::detach(&point, false) {
         if lazy {
-            return kernel::detach(&point, true);
+            kernel::detach(&point, true)?;
+            if is_forced {
+                break;
+            }
+            return Ok(());
         } else if !error.is::<Busy>() || start.elapsed() > BUSY_PATIENCE {
             return Err(error);
         }
         sleep(10 * POLL);
     }
     // The kernel gives a device number out again at once, so the marks may be a newer mount's.
-    let replaced = || Ok::<_, anyhow::Error>(Table::read()?.at(&point) == Some(entry));
-    while marks.seen(Mark::Holding(&entry.device)) && !replaced()? {
+    while marks.seen(Mark::Holding(&entry.device)) && !is_in_place(entry) {
         if start.elapsed() > DISCONNECT_PATIENCE && marks.seen(Mark::Connected(&entry.device)) {
             ensure!(
                 lazy,

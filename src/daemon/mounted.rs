@@ -1,9 +1,10 @@
-//! A mount for as long as its supervisor has it. Dropping it unmounts.
+//! A mount for as long as its supervisor has it. Dropping it unmounts, and fails every request.
 
 use super::{
     kernel,
     marks::{Mark, Marks},
     setup::Setup,
+    within,
 };
 use crate::fuse::session::Connection;
 use crate::mount_table::{Entry, Table};
@@ -11,8 +12,11 @@ use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
 use std::{fs::File, rc::Rc, time::Duration};
 
+/// The last step of an unmount can wait for a request, which only the supervisor may be left to fail.
+const DETACH_TIMEOUT: Duration = Duration::from_secs(2);
+
 pub struct Mounted {
-    pub connection: Connection,
+    pub connection: Rc<Connection>,
     entry: Entry,
     marks: Rc<Marks>,
     /// Not shared with the serving process, because it is the supervisor that ends a job's mount.
@@ -37,7 +41,7 @@ impl Mounted {
         let device = kernel::attach(&source, &setup.point, setup.settings.allow_other, writable)?;
         let entry = Table::read()?.at(&setup.point).cloned();
         let mounted = Self {
-            connection: Connection::accept(device, journal)?,
+            connection: Rc::new(Connection::accept(device, journal)?),
             entry: entry.context("it was unmounted at once")?,
             marks,
             job: for_job.then(|| Marks::of(&setup.point)).transpose()?,
@@ -53,6 +57,10 @@ impl Mounted {
         Ok(mounted)
     }
 
+    pub fn device_number(&self) -> &str {
+        &self.entry.device
+    }
+
     /// Whether a job's task relies on the mount, which a signal to the whole job must then spare.
     pub fn has_tasks(&self) -> bool {
         self.job.is_some() && self.marks.seen(Mark::Task)
@@ -63,12 +71,15 @@ impl Mounted {
         if !self.detached && self.connection.has_ended() {
             self.detach();
         }
-        let turn = || self.marks.take_turn(Mark::Joining, Duration::ZERO);
-        if !self.detached && self.job.is_some() && !self.has_tasks() && turn().unwrap_or(false) {
+        let turn = |job: &Marks| {
+            job.take_turn(Mark::Joining, Duration::ZERO)
+                .unwrap_or(false)
+        };
+        if !self.detached && !self.has_tasks() && self.job.as_ref().is_some_and(turn) {
             if !self.has_tasks() {
                 self.detach();
             }
-            self.marks.clear(Mark::Joining);
+            self.job.iter().for_each(|job| job.clear(Mark::Joining));
         }
         self.detached
     }
@@ -84,14 +95,18 @@ impl Mounted {
         // Once the connection has ended, its device number may be a newer mount's.
         let is_ours = !self.connection.has_ended()
             && Table::read().is_ok_and(|table| table.at(point) == Some(&self.entry));
-        if is_ours && let Err(error) = kernel::detach(point, true) {
+        let owned = point.clone();
+        let detach = move || kernel::detach(&owned, true);
+        if is_ours && let Some(Err(error)) = within(DETACH_TIMEOUT, detach) {
             tracing::warn!("cannot unmount {}: {error:#}", point.display());
         }
     }
 }
 
 impl Drop for Mounted {
+    /// Closing the device is not enough: a serving process that is stuck in the kernel has a copy.
     fn drop(&mut self) {
         self.detach();
+        kernel::abort(&self.entry.device, || !self.connection.has_ended());
     }
 }

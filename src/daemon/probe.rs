@@ -24,7 +24,7 @@ pub struct Probe {
     sent: Instant,
     misses: u32,
     /// Whether the last ping was answered, which takes the runtime and the cache's locks.
-    pub answered: bool,
+    answered: bool,
     /// A request through the kernel, which takes a FUSE thread.
     statfs: Option<JoinHandle<()>>,
 }
@@ -39,22 +39,33 @@ impl Probe {
         }
     }
 
-    /// When it is time, judges the last probe and sends the next.
-    pub fn step(&mut self, worker: &Worker, connection: &Connection, point: &Path) -> Health {
-        if self.sent.elapsed() < INTERVAL {
-            return Health::Unknown;
-        }
-        let returned = self.statfs.as_ref().is_none_or(JoinHandle::is_finished);
-        // With nothing queued, `statfs` is stuck on the way to the mount point, not in the mount.
-        let good = self.answered && (returned || !connection.has_backlog());
-        self.misses = if good { 0 } else { self.misses + 1 };
-        (self.sent, self.answered) = (Instant::now(), false);
-        worker.tell(&Order::Ping, &[]);
-        if returned {
+    /// Notes the answer to a ping. If requests are queued, it also checks that they are taken.
+    ///
+    /// A `statfs` that waits keeps the mount busy, so none is sent to a process that is silent, or
+    /// to a mount that nobody else is waiting for.
+    pub fn note_answer(&mut self, connection: &Connection, point: &Path) {
+        self.answered = true;
+        if self.has_returned() && connection.has_backlog() {
             let point = point.to_owned();
             let ask = move || _ = nix::sys::statfs::statfs(&point);
             self.statfs = std::thread::Builder::new().spawn(ask).ok();
         }
+    }
+
+    fn has_returned(&self) -> bool {
+        self.statfs.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
+    /// When it is time, judges the last probe and sends the next.
+    pub fn step(&mut self, worker: &Worker, connection: &Connection) -> Health {
+        if self.sent.elapsed() < INTERVAL {
+            return Health::Unknown;
+        }
+        // With nothing queued, `statfs` is stuck on the way to the mount point, not in the mount.
+        let good = self.answered && (self.has_returned() || !connection.has_backlog());
+        self.misses = if good { 0 } else { self.misses + 1 };
+        (self.sent, self.answered) = (Instant::now(), false);
+        worker.tell(&Order::Ping, &[]);
         match self.misses {
             0 => Health::Good,
             1..MISSES => Health::Unknown,

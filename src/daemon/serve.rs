@@ -2,10 +2,15 @@
 //! supervisor's orders.
 //!
 //! It never unwinds and never drops a request. Whatever goes wrong, it exits on the spot, and the
-//! next process answers what it had taken.
+//! next process answers what it had taken. If the supervisor has gone there is no next process, and
+//! the kernel is told to fail those requests.
 
-use super::link::{Link, Order, Report};
+use super::{
+    kernel,
+    link::{Link, Order, Report},
+};
 use crate::{
+    cache::monitor::while_progressing,
     config::Settings,
     fuse::{self, Adapter, OverlayAdapter, session::Connection},
     metrics,
@@ -24,8 +29,8 @@ use nix::{
 use std::{
     convert::Infallible,
     fs::File,
-    os::fd::OwnedFd,
-    sync::{Arc, mpsc},
+    os::{fd::OwnedFd, unix::process::parent_id},
+    sync::{Arc, OnceLock, mpsc},
     thread,
 };
 use tokio::runtime::Runtime;
@@ -34,9 +39,31 @@ use tokio::runtime::Runtime;
 const MAX_RUNTIME_THREADS: usize = 48;
 const PANICKED: i32 = 101;
 
+/// What the process must put an end to if it outlives its supervisor.
+struct Holdings {
+    supervisor_pid: u32,
+    connection: Connection,
+    device_number: Option<String>,
+    cache_lock: File,
+}
+
+static HOLDINGS: OnceLock<Holdings> = OnceLock::new();
+
+/// Every exit comes through here. A thread that is stuck in the kernel keeps the descriptors of
+/// its process open, so an exit alone would neither end the connection nor free the cache.
+fn exit(code: i32) -> ! {
+    if let Some(held) = HOLDINGS.get().filter(|it| it.supervisor_pid != parent_id()) {
+        if let Some(number) = &held.device_number {
+            kernel::abort(number, || !held.connection.has_ended());
+        }
+        let _ = held.cache_lock.unlock();
+    }
+    process::exit_now(code)
+}
+
 pub fn run(settings: &Settings) -> Result<Infallible> {
     let link = Arc::new(Link::to_parent()?);
-    super::log::start();
+    super::log::start()?;
     let Err(error) = serve(settings, &link);
     if link
         .send(&Report::Failed(format!("{error:#}")), &[])
@@ -44,11 +71,11 @@ pub fn run(settings: &Settings) -> Result<Infallible> {
     {
         tracing::error!("{error:#}");
     }
-    process::exit_now(1)
+    exit(1)
 }
 
 fn serve(settings: &Settings, link: &Arc<Link>) -> Result<Infallible> {
-    let supervisor_pid = std::os::unix::process::parent_id();
+    let supervisor_pid = parent_id();
     let runtime = prepare_process()?;
     let version = env!("CARGO_PKG_VERSION").into();
     link.send(&Report::Started { version }, &[])?;
@@ -76,7 +103,7 @@ fn serve(settings: &Settings, link: &Arc<Link>) -> Result<Infallible> {
     let listener = settings.metrics.and_then(|_| descriptors.pop());
     let overlay =
         (settings.overlay.as_ref()).and_then(|_| descriptors.pop().zip(descriptors.pop()));
-    let [catalog, plans, _cache_lock, _marks] = files(descriptors)?;
+    let [catalog, plans, cache_lock, _marks] = files(descriptors)?;
     let memory = Memory { catalog, plans };
     let vfs = runtime.block_on(Vfs::open(source, options(settings, &location)?, memory))?;
     let open = |(memory, dir): (OwnedFd, OwnedFd)| {
@@ -93,16 +120,37 @@ fn serve(settings: &Settings, link: &Arc<Link>) -> Result<Infallible> {
     }
     link.send(&Report::Done, &[])?;
 
-    let Some((Order::Serve { init, first }, descriptors)) = link.receive() else {
+    let Some((
+        Order::Serve {
+            init,
+            first,
+            device_number,
+        },
+        descriptors,
+    )) = link.receive()
+    else {
         bail!("expected to be told to serve");
     };
     let [device, journal] = files(descriptors)?;
     let adapter = Adapter::new(vfs.clone(), runtime.handle().clone(), supervisor_pid);
+    if !first {
+        adapter.expect_resent_requests();
+    }
     let connection = Connection {
         device,
         journal,
         init,
     };
+    let holdings = HOLDINGS.get_or_init(|| Holdings {
+        supervisor_pid,
+        connection,
+        device_number,
+        cache_lock,
+    });
+    let connection = &holdings.connection;
+    if let Some(line) = vfs.cache.dropped_at_start().filter(|_| first) {
+        link.send(&Report::Warning(line.into()), &[])?;
+    }
     match overlay {
         None => serve_to_the_end(connection.resume(adapter, first)?, link, &vfs, runtime)?,
         Some(overlay) => {
@@ -110,9 +158,23 @@ fn serve(settings: &Settings, link: &Arc<Link>) -> Result<Infallible> {
             serve_to_the_end(session, link, &vfs, runtime)?;
         }
     }
-    let _ = link.send(&Report::Closing, &[]);
-    runtime.block_on(vfs.close());
-    process::exit_now(0)
+    save(&vfs, link, runtime)?;
+    exit(0)
+}
+
+/// Saves the cache for as long as that makes progress, and tells the supervisor that it does.
+fn save(vfs: &Arc<Vfs>, link: &Link, runtime: &'static Runtime) -> Result<()> {
+    let report = || _ = link.send(&Report::Closing, &[]);
+    report();
+    let (closing, mut has_progressed) = (vfs.clone(), vfs.cache.progress_check());
+    let saved = while_progressing(
+        move || runtime.block_on(closing.close()),
+        || has_progressed().then(report).is_some(),
+    )?;
+    if saved.is_none() {
+        tracing::warn!("the cache disk does not answer, so the cache is not saved in full");
+    }
+    Ok(())
 }
 
 /// Serves until the mount has gone, the supervisor says to close, or SIGTERM comes.
@@ -160,7 +222,7 @@ fn prepare_process() -> Result<&'static Runtime> {
     std::panic::set_hook(Box::new(|panic| {
         tracing::error!("the serving process {panic}");
         // Not an abort: dumping the core of a full cache would keep every reader waiting.
-        process::exit_now(PANICKED)
+        exit(PANICKED)
     }));
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     if let Err(errno) = setrlimit(Resource::RLIMIT_NOFILE, most, most) {

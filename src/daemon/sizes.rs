@@ -1,12 +1,21 @@
 //! Default sizes of the tiers, from what the host has and what other mounts have claimed.
 //!
-//! A serving process's claim is its own command line, so every user's mounts count, and no
-//! record outlives its mount.
+//! A serving process's claim is its own command line, so no record outlives its mount. Only the
+//! claims of this user and of root count, since anyone else could claim the whole host for nothing.
+//! A default is never so small that the cache would lose what it holds.
 
-use crate::config::{MIN_RAM_BYTES, Settings, units};
-use crate::mount_table::Table;
-use anyhow::Result;
-use nix::sys::{statvfs::statvfs, sysinfo::sysinfo};
+use super::peers;
+use crate::{
+    cache::{Footprint, disk::Directory},
+    config::{MIN_RAM_BYTES, Settings, units},
+    mount_table::Table,
+};
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use nix::{
+    sys::{statvfs::statvfs, sysinfo::sysinfo},
+    unistd::geteuid,
+};
 use std::{
     ffi::OsStr,
     fs,
@@ -39,7 +48,7 @@ pub fn choose(settings: &Settings, cache_dir: &Path) -> Result<Sizes> {
     }
     let table = Table::read()?;
     let claims = claims();
-    let (_, ram_bytes) = memory()?;
+    let (memory_bytes, ram_bytes) = memory()?;
 
     // A disk that was named is meant for this. The default one also holds the system.
     let percent = if settings.cache_dir.is_some() { 80 } else { 50 };
@@ -53,9 +62,40 @@ pub fn choose(settings: &Settings, cache_dir: &Path) -> Result<Sizes> {
     if disk_bytes < MIN_DISK_BYTES {
         disk_bytes = 0;
     }
+    let defaults = Sizes {
+        ram_bytes,
+        disk_bytes,
+    };
+    let held = match settings.cache_size {
+        Some(0) => Footprint::default(),
+        _ => Footprint::of(&Directory::new(cache_dir.into())),
+    };
+    keep_cache(settings, &defaults, held, memory_bytes)
+}
+
+/// The sizes that were given, and otherwise the defaults, raised to what the cache needs.
+fn keep_cache(
+    settings: &Settings,
+    defaults: &Sizes,
+    held: Footprint,
+    memory_bytes: u64,
+) -> Result<Sizes> {
+    let needed_ram = held.ram_bytes.next_multiple_of(MIB);
+    ensure!(
+        settings.ram_size.is_some() || needed_ram <= defaults.ram_bytes.max(memory_bytes / 2),
+        "the cache needs --ram-size {}MiB to index all that it holds, which is over half of the {} \
+         that may be used here; give that size, or a smaller one to drop part of the cache",
+        needed_ram / MIB,
+        ByteSize(memory_bytes)
+    );
+    let needed_disk = held.disk_bytes.div_ceil(MIB).saturating_mul(MIB);
     Ok(Sizes {
-        ram_bytes: settings.ram_size.unwrap_or(ram_bytes),
-        disk_bytes: settings.cache_size.unwrap_or(disk_bytes),
+        ram_bytes: settings
+            .ram_size
+            .unwrap_or(defaults.ram_bytes.max(needed_ram)),
+        disk_bytes: settings
+            .cache_size
+            .unwrap_or(defaults.disk_bytes.max(needed_disk)),
     })
 }
 
@@ -72,7 +112,17 @@ pub fn memory() -> Result<(u64, u64)> {
     let cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let ours = cgroup_limit(&cgroups, &Table::read()?).map_or(host, |limit| limit.min(host));
     let share = ram_share(host, claimed(false)).min(ram_share(ours, claimed(true)));
-    Ok((ours, share))
+    // Other users' mounts count by the memory that they have really taken.
+    let spare = available_memory().map_or(share, |bytes| bytes / 2 / MIB * MIB);
+    Ok((ours, share.min(spare).max(MIN_RAM_BYTES)))
+}
+
+fn available_memory() -> Option<u64> {
+    let report = fs::read_to_string("/proc/meminfo").ok()?;
+    let line = report
+        .lines()
+        .find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    Some(line.strip_suffix("kB")?.trim().parse::<u64>().ok()? << 10)
 }
 
 /// Mounts share a quarter of memory, and each takes half of what is left of that. Where explicit
@@ -121,21 +171,18 @@ fn held_bytes(cache_dir: &Path) -> u64 {
 
 /// The cache directory of this user's serving process.
 pub fn cache_dir_of(pid: u32) -> Option<PathBuf> {
-    let process = PathBuf::from(format!("/proc/{pid}"));
-    let is_ours = process.metadata().ok()?.uid() == nix::unistd::geteuid().as_raw();
-    Some(claim_of(&process).filter(|_| is_ours)?.cache_dir)
+    let process = peers::of(&[geteuid().as_raw()]).find(|it| it.ends_with(pid.to_string()))?;
+    Some(claim_of(&process)?.cache_dir)
 }
 
 fn claims() -> Vec<Claim> {
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-    processes
-        .filter_map(|process| claim_of(&process.path()))
+    let trusted = [0, geteuid().as_raw()];
+    peers::of(&trusted)
+        .filter_map(|process| claim_of(&process))
         .collect()
 }
 
 fn claim_of(process: &Path) -> Option<Claim> {
-    // The name comes first: reading the command line of a stuck process can hang.
-    (fs::read(process.join("comm")).ok()? == b"aicache\n").then_some(())?;
     let line = fs::read(process.join("cmdline")).ok()?;
     let words = || line.split(|&byte| byte == 0);
     (words().nth(1)? == b"serve").then_some(())?;
@@ -194,6 +241,25 @@ mod tests {
         let claimed = |mounts| (0..mounts).fold(0, |sum, _| sum + ram_share(total, sum));
         assert!(claimed(4) <= total / 4);
         assert!(claimed(20) <= total / 2);
+    }
+
+    #[test]
+    fn a_default_ram_size_indexes_the_whole_cache_or_the_mount_is_refused() {
+        let settings = crate::config::Flags::default().settings().unwrap();
+        let defaults = Sizes {
+            ram_bytes: 64 * MIB,
+            disk_bytes: 0,
+        };
+        let held = Footprint {
+            ram_bytes: 200 * MIB,
+            disk_bytes: 5000 * MIB,
+        };
+        let sizes = keep_cache(&settings, &defaults, held, 512 * MIB).unwrap();
+        assert_eq!((sizes.ram_bytes, sizes.disk_bytes), (200 * MIB, 5000 * MIB));
+        let refusal = keep_cache(&settings, &defaults, held, 256 * MIB)
+            .err()
+            .unwrap();
+        assert!(refusal.to_string().contains("--ram-size 200MiB"));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use super::{
     backoff::Backoff,
     cache_dir::CacheDir,
     link::{Order, Report},
-    log::LogFile,
+    log,
     marks::{Mark, Marks},
     mount_point,
     mounted::{Mounted, shared_memory},
@@ -15,7 +15,7 @@ use super::{
     probe::{Health, Probe},
     setup::Setup,
     sizes, systemd,
-    worker::{Ended, Event, Program, Worker},
+    worker::{self, Ended, Event, Program, Worker},
 };
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
@@ -35,9 +35,11 @@ use std::{
 use tracing::{error, info, warn};
 
 const TICK: Duration = Duration::from_millis(50);
-/// Enough to load or save the largest cache.
-const CACHE_PATIENCE: Duration = Duration::from_secs(600);
-const START_PATIENCE: Duration = Duration::from_secs(60);
+/// Enough to load the largest cache.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(600);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a closing process may be silent. It gives up on a hung disk sooner by itself.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
@@ -64,7 +66,8 @@ pub struct Supervisor {
 /// What must be attended to whatever else is being waited for.
 struct Watch {
     signals: SignalFd,
-    log: Option<LogFile>,
+    /// What the first serving process has for the user who mounts.
+    warnings: Vec<String>,
     watchdog: systemd::Watchdog,
     mounted: Option<Mounted>,
     stopping: bool,
@@ -80,16 +83,29 @@ enum Outcome {
     Upgraded(Program, Worker),
 }
 
-/// Mounts, calls `ready` with a line for the user once reads work, and returns after the unmount.
-pub fn run(setup: Setup, mode: Mode, ready: impl FnOnce(&str) -> Result<()>) -> Result<()> {
+/// Mounts, calls `ready` with a summary and any warnings for the user once reads work, and returns
+/// after the unmount.
+pub fn run(
+    setup: Setup,
+    mode: Mode,
+    ready: impl FnOnce(&str, &[String]) -> Result<()>,
+) -> Result<()> {
     let failure = setup.failure();
     let (mut supervisor, worker, summary) = Supervisor::mount(setup, mode).context(failure)?;
     supervisor.cache.keep();
     info!("{summary}; process {} serves it", worker.pid);
-    ready(&summary)?;
+    ready(&summary, &supervisor.watch.warnings)?;
     systemd::notify("READY=1");
     supervisor.keep_serving(worker);
     info!("unmounted {}", supervisor.setup.point.display());
+    let connection = supervisor.mounted().connection.clone();
+    drop(supervisor);
+    // Where the connection could not be aborted, a stuck thread of a serving process keeps it
+    // open. That thread may itself be waiting for one of the requests.
+    while !connection.has_ended() && worker::any_lingers() {
+        connection.fail_waiting(libc::ENOTCONN)?;
+        connection.wait_for_request(TICK);
+    }
     Ok(())
 }
 
@@ -98,7 +114,7 @@ impl Supervisor {
         setup.check()?;
         super::kernel::open_device()?;
         let marks = Rc::new(Marks::of(&setup.point)?);
-        let turn = marks.take_turn(Mark::Mounting, START_PATIENCE)?;
+        let turn = marks.take_turn(Mark::Mounting, START_TIMEOUT)?;
         ensure!(turn, "it is busy: another mount is being made there");
         mount_point::vacate(&setup.point, &marks)?;
         let listen = |address| {
@@ -140,12 +156,12 @@ impl Supervisor {
             marks,
         };
         let mut worker = Worker::spawn(&this.program, &this.setup.flags)?;
-        this.watch.reply(&mut worker, START_PATIENCE)?;
+        this.watch.reply(&mut worker, START_TIMEOUT)?;
         drop(host);
 
         let check = this.setup.settings.snapshot.is_none();
         worker.tell(&Order::Reach { check }, &[]);
-        this.watch.reply(&mut worker, START_PATIENCE)?;
+        this.watch.reply(&mut worker, START_TIMEOUT)?;
         this.open_cache(&mut worker)?;
         this.watch.mounted = Some(Mounted::new(
             &this.setup,
@@ -210,19 +226,21 @@ impl Supervisor {
                 Event::Gone => return Outcome::Gone,
                 Event::Report(Report::Closing) => return Outcome::Closing,
                 Event::Report(Report::Failed(why)) => error!("{why}"),
-                Event::Report(_) => probe.answered = true,
+                Event::Report(_) => {
+                    probe.note_answer(&self.mounted().connection, &self.setup.point)
+                }
                 Event::Nothing => {}
             }
             if std::mem::take(&mut self.watch.upgrade_wanted) {
                 match self.begin_upgrade() {
                     Ok((program, successor)) => {
-                        worker.tell(&Order::Close, &[]);
+                        worker.close();
                         return Outcome::Upgraded(program, successor);
                     }
                     Err(error) => error!("not upgraded, the new binary fails: {error:#}"),
                 }
             }
-            match probe.step(worker, &self.mounted().connection, &self.setup.point) {
+            match probe.step(worker, &self.mounted().connection) {
                 Health::Good => self.watch.watchdog.feed(),
                 Health::Unknown => {}
                 Health::Stuck => {
@@ -231,7 +249,7 @@ impl Supervisor {
                 }
             }
         }
-        worker.tell(&Order::Close, &[]);
+        worker.close();
         Outcome::Closing
     }
 
@@ -279,21 +297,29 @@ impl Supervisor {
         with.extend(self.overlay.iter().flat_map(OverlayDir::descriptors));
         with.extend(self.metrics.as_ref().map(AsFd::as_fd));
         worker.tell(&Order::Open, &with);
-        self.watch.reply(worker, CACHE_PATIENCE)
+        self.watch.reply(worker, OPEN_TIMEOUT)
     }
 
     fn connect(&mut self, worker: &mut Worker, first: bool) -> Result<()> {
         let connection = &self.mounted().connection;
         let init = connection.init.clone();
         let with = [connection.device.as_fd(), connection.journal.as_fd()];
-        worker.tell(&Order::Serve { init, first }, &with);
-        self.watch.reply(worker, START_PATIENCE)
+        let device_number = Some(self.mounted().device_number().into());
+        worker.tell(
+            &Order::Serve {
+                init,
+                first,
+                device_number,
+            },
+            &with,
+        );
+        self.watch.reply(worker, START_TIMEOUT)
     }
 
     /// A reader waits for a process that keeps crashing as long as it would for the source.
     fn fail_readers(&self) {
         error!("no process has stayed up for --source-timeout, so the reads that wait now fail");
-        if let Err(error) = self.mounted().connection.fail_waiting() {
+        if let Err(error) = self.mounted().connection.fail_waiting(libc::EIO) {
             error!("cannot answer them: {error}");
         }
     }
@@ -310,18 +336,18 @@ impl Watch {
     fn new(setup: &Setup, mode: Mode, cache: &CacheDir) -> Result<Self> {
         let signals = super::handled_signals();
         signals.thread_block()?;
-        let log = match (&setup.settings.log_file, mode) {
-            (Some(path), _) => Some(LogFile::open(path)?),
-            (None, Mode::Foreground) => None,
+        match (&setup.settings.log_file, mode) {
+            (Some(path), _) => log::send_to(path)?,
+            (None, Mode::Foreground) => {}
             // A cache disk that has failed must not stop the mount.
-            (None, _) => LogFile::open(&cache.path.join("aicache.log")).ok(),
-        };
+            (None, _) => _ = log::send_to(&cache.path.join("aicache.log")),
+        }
         Ok(Self {
             signals: SignalFd::with_flags(
                 &signals,
                 SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC,
             )?,
-            log,
+            warnings: Vec::new(),
             watchdog: systemd::Watchdog::default(),
             mounted: None,
             stopping: false,
@@ -350,7 +376,6 @@ impl Watch {
             systemd::notify("STOPPING=1");
             self.mounted.iter_mut().for_each(Mounted::detach);
         }
-        self.log.iter().for_each(LogFile::trim);
     }
 
     fn pause(&mut self, duration: Duration) {
@@ -361,11 +386,13 @@ impl Watch {
         }
     }
 
-    /// Waits for a process that is starting to finish its present step.
-    fn reply(&mut self, worker: &mut Worker, patience: Duration) -> Result<()> {
-        let start = Instant::now();
-        while start.elapsed() < patience {
+    /// Waits for a process that is starting to finish its present step. The time starts again
+    /// while it writes, since moving the pins of a cache that has been made smaller can take hours.
+    fn reply(&mut self, worker: &mut Worker, timeout: Duration) -> Result<()> {
+        let (mut start, mut written) = (Instant::now(), worker.written_bytes());
+        while start.elapsed() < timeout {
             match self.next_event(worker) {
+                Event::Report(Report::Warning(line)) => self.warnings.push(line),
                 Event::Report(Report::Failed(why)) => bail!(why),
                 Event::Report(Report::Started { version }) => {
                     tracing::debug!("process {} is aicache {version}", worker.pid);
@@ -376,25 +403,39 @@ impl Watch {
                 Event::Nothing => self.watchdog.feed(),
             }
             ensure!(!self.stopping, "interrupted");
+            if timeout == OPEN_TIMEOUT
+                && std::mem::replace(&mut written, worker.written_bytes()) != written
+            {
+                start = Instant::now();
+            }
         }
         bail!("the serving process does not answer")
     }
 
     /// The steps of a restart that touch neither the source, the cache nor the connection.
     fn prepare(&mut self, mut worker: Worker) -> Result<Worker> {
-        self.reply(&mut worker, START_PATIENCE)?;
+        self.reply(&mut worker, START_TIMEOUT)?;
         worker.tell(&Order::Reach { check: false }, &[]);
-        self.reply(&mut worker, START_PATIENCE)?;
+        self.reply(&mut worker, START_TIMEOUT)?;
         Ok(worker)
     }
 
+    /// Waits for a closing process for as long as it reports progress.
     fn wait_for_exit(&mut self, worker: &Worker) {
-        let start = Instant::now();
-        while !matches!(self.next_event(worker), Event::Gone) {
-            if start.elapsed() > CACHE_PATIENCE {
-                return error!("the cache could not be saved in time; is its disk hung?");
+        let mut silent = Duration::ZERO;
+        while silent < CLOSE_TIMEOUT {
+            let start = Instant::now();
+            match self.next_event(worker) {
+                Event::Gone => return,
+                Event::Report(Report::Closing) => silent = Duration::ZERO,
+                // Time for which the whole job was suspended does not count.
+                _ => silent += start.elapsed().min(4 * TICK),
             }
             self.watchdog.feed();
         }
+        error!(
+            "serving process {} is stuck, so the cache is not saved in full",
+            worker.pid
+        );
     }
 }

@@ -2,10 +2,17 @@
 //!
 //! Once [`Worker::end`] returns, the process will never again touch the connection or the cache.
 
-use super::link::{Link, Order, Report};
-use crate::config::Flags;
+use super::{
+    link::{Link, Order, Report},
+    peers::{self, Thread},
+};
+use crate::{config::Flags, sys::process::has_own_proc};
 use anyhow::{Context, Result};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use std::{
     fs::{self, File},
     os::{
@@ -17,8 +24,20 @@ use std::{
     },
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
-    time::Duration,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    time::{Duration, Instant},
 };
+
+/// How long a killed thread may go on running in the kernel before recovery goes ahead anyway.
+const KILL_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Serving processes that have ended, but for threads that are stuck in the kernel.
+static UNREAPED: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether a serving process that has ended may still hold the kernel connection open.
+pub fn any_lingers() -> bool {
+    UNREAPED.load(SeqCst) > 0
+}
 
 /// Variables that name a file, which the daemon must still find after it has left its directory.
 const PATH_VARIABLES: [&str; 8] = [
@@ -124,6 +143,21 @@ impl Worker {
         let _ = self.link.send(order, with);
     }
 
+    /// Tells the process to save the cache and exit, and wakes it if it has been stopped.
+    pub fn close(&self) {
+        self.tell(&Order::Close, &[]);
+        if self.child.is_some() {
+            let _ = kill(Pid::from_raw(self.pid as i32), Signal::SIGCONT);
+        }
+    }
+
+    /// The bytes that the process has written so far, if the kernel counts them.
+    pub fn written_bytes(&self) -> Option<u64> {
+        let counters = fs::read_to_string(format!("/proc/{}/io", self.pid)).ok()?;
+        let mut lines = counters.lines();
+        lines.find_map(|line| line.strip_prefix("wchar: ")?.parse().ok())
+    }
+
     /// Waits for the process to speak or go, for `timeout`, or until `interrupt` can be read.
     pub fn next_event(&self, interrupt: BorrowedFd, timeout: Duration) -> Event {
         let mut ready = [self.link.as_fd(), interrupt].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
@@ -135,7 +169,9 @@ impl Worker {
             self.link
                 .receive()
                 .map_or(Event::Gone, |(report, _)| Event::Report(report))
-        } else if Thread::read(format!("/proc/{}", self.pid)).is_some_and(|main| main.exiting) {
+        } else if has_own_proc()
+            && Thread::read(format!("/proc/{}", self.pid)).is_some_and(|main| main.is_exiting)
+        {
             Event::Gone
         } else {
             Event::Nothing
@@ -156,21 +192,24 @@ impl Worker {
     fn kill(&mut self) -> Option<ExitStatus> {
         let mut child = self.child.take()?;
         let _ = child.kill();
+        let start = Instant::now();
         let status = loop {
             if let Ok(Some(status)) = child.try_wait() {
                 return Some(status);
             }
-            let directory = fs::read_dir(format!("/proc/{}/task", self.pid));
-            let threads = directory.into_iter().flatten().flatten();
-            let threads: Vec<_> = threads
-                .filter_map(|task| Thread::read(task.path()))
-                .collect();
-            if threads.iter().all(|thread| thread.exiting || thread.stuck) {
+            let tasks = peers::entries(format!("/proc/{}/task", self.pid)).unwrap_or_default();
+            let threads: Vec<_> = tasks.iter().filter_map(Thread::read).collect();
+            let is_quiet = has_own_proc() && !threads.iter().any(Thread::may_act_after_kill);
+            if is_quiet || start.elapsed() > KILL_TIMEOUT {
                 break threads.iter().find_map(|thread| thread.status);
             }
             std::thread::sleep(Duration::from_millis(1));
         };
-        let _ = std::thread::Builder::new().spawn(move || child.wait());
+        UNREAPED.fetch_add(1, SeqCst);
+        let _ = std::thread::Builder::new().spawn(move || {
+            let _ = child.wait();
+            UNREAPED.fetch_sub(1, SeqCst);
+        });
         status
     }
 }
@@ -178,28 +217,5 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         self.end();
-    }
-}
-
-struct Thread {
-    exiting: bool,
-    /// In an uninterruptible sleep, which a killed thread leaves only to exit.
-    stuck: bool,
-    status: Option<ExitStatus>,
-}
-
-impl Thread {
-    /// From `stat` in its directory under /proc; proc_pid_stat(5) numbers the fields.
-    fn read(directory: impl AsRef<Path>) -> Option<Self> {
-        const PF_EXITING: u64 = 4;
-        let stat = fs::read_to_string(directory.as_ref().join("stat")).ok()?;
-        let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
-        let field = |number: usize| fields.get(number - 3).copied();
-        let code = field(52).and_then(|code| code.parse().ok());
-        Some(Self {
-            exiting: field(9)?.parse::<u64>().ok()? & PF_EXITING != 0,
-            stuck: field(3)? == "D",
-            status: code.filter(|&code| code != 0).map(ExitStatus::from_raw),
-        })
     }
 }

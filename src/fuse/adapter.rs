@@ -6,13 +6,14 @@
 use super::{
     attr::{errno, file_attr, file_type},
     process,
+    waiters::{Release, Waiters},
 };
 use crate::{
     cache::BLOCK_BYTES,
     catalog::FileId,
     control::Server,
     source::{Kind, Result},
-    sys::ioctl,
+    sys::{ioctl, journal},
     vfs::{Data, DirEntry, Entry, Outcome, Vfs},
 };
 use fuser::{
@@ -40,6 +41,28 @@ pub struct Adapter {
     pub(super) vfs: Arc<Vfs>,
     control: Arc<Server>,
     runtime: Handle,
+    waiters: Arc<Waiters>,
+}
+
+/// What a READDIR is answered from.
+pub(super) struct Listing {
+    vfs: Arc<Vfs>,
+    /// The directory is still being listed, and its reader only gets a dot and comes back.
+    pub(super) is_pending: bool,
+}
+
+impl Listing {
+    pub(super) fn list(&self, dir: FileId, offset: u64, mut add: impl FnMut(DirEntry<'_>) -> bool) {
+        self.vfs
+            .list(dir, offset, |entry| add(entry) && !self.is_pending);
+    }
+}
+
+impl std::ops::Deref for Listing {
+    type Target = Vfs;
+    fn deref(&self) -> &Vfs {
+        &self.vfs
+    }
 }
 
 /// Resolves an inode number or answers `ESTALE`.
@@ -59,23 +82,45 @@ impl Adapter {
             vfs,
             control,
             runtime,
+            waiters: Arc::default(),
         }
     }
 
+    /// Says that requests which an earlier serving process had taken are about to come again.
+    pub fn expect_resent_requests(&self) {
+        self.waiters.expect_retries();
+    }
+
     /// Runs `work` off this thread and gives `answer` its outcome, or `EINTR` if the caller is killed.
-    pub(super) fn later<T: Send>(
+    pub(super) fn later<T: Send + 'static>(
         &self,
         request: &Request,
         work: impl Future<Output = Result<T>> + Send + 'static,
         answer: impl FnOnce(std::result::Result<T, Errno>) + Send + 'static,
     ) {
-        let thread = request.pid();
+        self.later_or_retry(request, None, work, answer);
+    }
+
+    /// As `later`. The `retry` outcome makes a caller repeat its request with no harm done, which
+    /// lets go of a killed one that cannot be seen.
+    fn later_or_retry<T: Send + 'static>(
+        &self,
+        request: &Request,
+        retry: Option<std::result::Result<T, Errno>>,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+        answer: impl FnOnce(std::result::Result<T, Errno>) + Send + 'static,
+    ) {
+        let mut waiter = self.waiters.add(request.request_id().0, request.pid());
         self.runtime.spawn(async move {
-            answer(tokio::select! {
+            let release = tokio::select! {
                 biased;
-                outcome = work => outcome.map_err(|error| errno(&error)),
-                () = process::killed(thread) => Err(Errno::EINTR),
-            });
+                outcome = work => return answer(outcome.map_err(|error| errno(&error))),
+                release = waiter.released(retry.is_some()) => release,
+            };
+            match (release, retry) {
+                (Release::Unseen, Some(retry)) => waiter.answer_for_retry(move || answer(retry)),
+                _ => answer(Err(Errno::EINTR)),
+            }
         });
     }
 
@@ -83,19 +128,28 @@ impl Adapter {
         &self,
         request: &Request,
         (dir, offset): (FileId, u64),
-        answer: impl FnOnce(std::result::Result<&Vfs, Errno>) + Send + 'static,
+        answer: impl FnOnce(std::result::Result<&Listing, Errno>) + Send + 'static,
     ) {
         if self.vfs.catalog.nodes.kind(dir) != Kind::Directory {
             return answer(Err(Errno::ENOTDIR));
         }
+        let listing = |is_pending| Listing {
+            vfs: self.vfs.clone(),
+            is_pending,
+        };
+        let whole = listing(false);
         if self.vfs.can_list(dir, offset) {
-            return answer(Ok(&self.vfs));
+            return answer(Ok(&whole));
         }
-        let vfs = self.vfs.clone();
-        let listed = async move { vfs.catalog.list_for_reader(dir).await.map(|()| vfs) };
-        self.later(request, listed, |vfs| {
-            answer(vfs.as_deref().map_err(|errno| *errno))
-        });
+        // Past its first entry, a listing is not revalidated, so an expired one gets no retry.
+        let is_new = offset == 0 && !self.vfs.can_list(dir, 1);
+        let listed = async move { whole.catalog.list_for_reader(dir).await.map(|()| whole) };
+        self.later_or_retry(
+            request,
+            is_new.then(|| Ok(listing(true))),
+            listed,
+            |listing| answer(listing.as_ref().map_err(|errno| *errno)),
+        );
     }
 }
 
@@ -184,14 +238,15 @@ impl Filesystem for Adapter {
         // A direct read that is sent in the background could not be killed.
         config.remove_capabilities(InitFlags::FUSE_ASYNC_DIO);
         // Otherwise a few stalled reads would keep hits waiting in the kernel.
-        let _ = config.set_max_background(u16::MAX);
+        let _ = config.set_max_background(journal::MAX_BACKGROUND);
         let _ = config.set_max_write(MAX_READ_BYTES);
         Ok(())
     }
 
-    /// Signals must cause no error, and `later` notices the fatal ones by itself.
-    fn interrupt(&self, _: &Request, _: fuser::RequestId) -> std::result::Result<(), Errno> {
-        Err(Errno::ENOSYS)
+    /// fuser calls this again if it came before the request was handed to `later`.
+    fn interrupt(&self, _: &Request, id: fuser::RequestId) -> std::result::Result<(), Errno> {
+        self.waiters.interrupt(id.0);
+        Ok(())
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
@@ -202,9 +257,14 @@ impl Filesystem for Adapter {
         if let Some(entry) = self.vfs.lookup_known(dir, name) {
             return send_entry(reply, entry.map_err(|error| errno(&error)));
         }
+        // The kernel walks a path again after one `ESTALE`. It would also drop a directory that it
+        // knows, and the mounts beneath it.
+        let catalog = &self.vfs.catalog;
+        let is_dir = |id| catalog.nodes.kind(id) == Kind::Directory;
+        let retry = (!catalog.child(dir, name).is_some_and(is_dir)).then_some(Err(Errno::ESTALE));
         let (vfs, name) = (self.vfs.clone(), name.to_vec());
         let entry = async move { vfs.lookup(dir, &name).await };
-        self.later(request, entry, |entry| send_entry(reply, entry));
+        self.later_or_retry(request, retry, entry, |entry| send_entry(reply, entry));
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {

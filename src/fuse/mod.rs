@@ -5,6 +5,7 @@ mod attr;
 mod overlay;
 mod process;
 pub mod session;
+mod waiters;
 
 pub use adapter::Adapter;
 pub use overlay::OverlayAdapter;

@@ -1,11 +1,15 @@
 //! What a request does not say about the thread that made it.
 
-use crate::catalog::Caller;
-use std::time::Duration;
+use crate::{catalog::Caller, sys::process::has_own_proc};
+use nix::{errno::Errno, sys::signal::kill, unistd::Pid};
 
-const KILL_POLL: Duration = Duration::from_millis(500);
+/// The kernel gives 0 for a thread in a pid namespace that cannot be seen from here.
+fn is_visible(thread: u32) -> bool {
+    thread != 0 && has_own_proc()
+}
 
 fn status_field(thread: u32, field: &str) -> Option<String> {
+    is_visible(thread).then_some(())?;
     let status = std::fs::read(format!("/proc/{thread}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);
     let mut values = status
@@ -14,19 +18,16 @@ fn status_field(thread: u32, field: &str) -> Option<String> {
     values.next().map(|value| value.trim().into())
 }
 
-/// Returns once `thread` has a fatal signal pending. The kernel keeps even a killed thread waiting
-/// for its answer, and marks every fatal signal by adding `SIGKILL`.
-pub async fn killed(thread: u32) {
-    let is_killed = || {
-        let pending = u64::from_str_radix(&status_field(thread, "SigPnd")?, 16).ok()?;
-        Some(pending >> (libc::SIGKILL - 1) & 1 != 0)
-    };
-    loop {
-        tokio::time::sleep(KILL_POLL).await;
-        if is_killed() == Some(true) {
-            return;
-        }
+/// Whether `thread` has been killed or has exited, if that can be seen. The kernel marks every
+/// fatal signal by adding `SIGKILL`. Only read-ahead outlives its thread, and whoever else needs
+/// those pages asks again if it fails.
+pub fn is_dying(thread: u32) -> Option<bool> {
+    let id = i32::try_from(thread).ok().filter(|_| is_visible(thread))?;
+    if kill(Pid::from_raw(id), None) == Err(Errno::ESRCH) {
+        return Some(true);
     }
+    let pending = u64::from_str_radix(&status_field(thread, "SigPnd")?, 16).ok()?;
+    Some(pending >> (libc::SIGKILL - 1) & 1 != 0 || status_field(thread, "State")?.starts_with('Z'))
 }
 
 /// A thread that cannot be seen from here has only its primary group.

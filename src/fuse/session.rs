@@ -15,6 +15,7 @@ use std::{
     fs::File,
     io::{self, Read, Write},
     os::fd::{AsFd, AsRawFd, RawFd},
+    time::Duration,
 };
 
 /// The kernel refuses a buffer that is too small for the largest write.
@@ -46,23 +47,27 @@ impl Connection {
 
     /// Whether the last mount of this connection has gone.
     pub fn has_ended(&self) -> bool {
-        self.events().contains(PollFlags::POLLERR)
+        self.events(PollTimeout::ZERO).contains(PollFlags::POLLERR)
     }
 
     /// Whether a request is waiting for a thread to take it.
     pub fn has_backlog(&self) -> bool {
-        self.events().contains(PollFlags::POLLIN)
+        self.events(PollTimeout::ZERO).contains(PollFlags::POLLIN)
     }
 
-    /// Never waits: whoever waits on the device is woken by every request.
-    fn events(&self) -> PollFlags {
+    /// No process may be serving, since whoever waits on the device is woken by every request.
+    pub fn wait_for_request(&self, timeout: Duration) {
+        self.events(timeout.try_into().unwrap_or(PollTimeout::MAX));
+    }
+
+    fn events(&self, timeout: PollTimeout) -> PollFlags {
         let mut device = [PollFd::new(self.device.as_fd(), PollFlags::POLLIN)];
-        let _ = poll(&mut device, PollTimeout::ZERO);
+        let _ = poll(&mut device, timeout);
         device[0].revents().unwrap_or(PollFlags::empty())
     }
 
     /// Puts `filesystem` on the connection. Only the `first` process's INIT reply goes to the kernel.
-    pub fn resume<F: Filesystem>(self, filesystem: F, first: bool) -> io::Result<Session<F>> {
+    pub fn resume<F: Filesystem>(&self, filesystem: F, first: bool) -> io::Result<Session<F>> {
         let (ours, theirs) = socketpair(
             AddressFamily::Unix,
             SockType::SeqPacket,
@@ -89,7 +94,7 @@ impl Connection {
             let _ = journal::DEVICE.set(descriptor);
         } else {
             let journal = Journal::open(&self.journal)?;
-            self.fail(journal.abandon(false));
+            self.fail(journal.abandon(false), libc::EIO);
             journal.record(descriptor);
         }
         Ok(())
@@ -100,24 +105,24 @@ impl Connection {
         std::env::var_os(FORCE_JOURNAL).is_none() && self.send(NOTIFY_RESEND, 0).is_ok()
     }
 
-    /// Answers every waiting request with `EIO`. No process may be serving.
-    pub fn fail_waiting(&self) -> io::Result<()> {
+    /// Answers every waiting request with `errno`. No process may be serving.
+    pub fn fail_waiting(&self, errno: i32) -> io::Result<()> {
         if !self.resend() {
-            self.fail(Journal::open(&self.journal)?.abandon(true));
+            self.fail(Journal::open(&self.journal)?.abandon(true), errno);
         }
         fcntl(&self.device, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         // Readers that try again at once are left for the next process.
         let waiting = std::iter::from_fn(|| read_message(&self.device, REQUEST_BYTES).ok());
         let uniques = waiting.filter_map(|request| request.get(8..16)?.try_into().ok());
-        self.fail(uniques.map(u64::from_ne_bytes).collect());
+        self.fail(uniques.map(u64::from_ne_bytes).collect(), errno);
         fcntl(&self.device, FcntlArg::F_SETFL(OFlag::empty()))?;
         Ok(())
     }
 
-    fn fail(&self, uniques: Vec<u64>) {
+    fn fail(&self, uniques: Vec<u64>, errno: i32) {
         for unique in uniques {
             // The kernel refuses the answer if nobody waits for it.
-            let _ = self.send(-libc::EIO, unique);
+            let _ = self.send(-errno, unique);
         }
     }
 

@@ -8,6 +8,7 @@
 //! request. So this module stands in for libc's `read` and `writev`, which fuser calls. Until
 //! [`Journal::record`] is called, and for every other descriptor, they are the plain system calls.
 
+use super::gate;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use parking_lot::{Condvar, Mutex};
 use std::{
@@ -30,7 +31,9 @@ const SLOT_BYTES: usize = 20 << 10;
 /// The largest write that fits in a slot.
 pub const WRITE_BYTES: u32 = 16 << 10;
 /// The most requests that can be unanswered. Slot 0 holds the number of the last slot ever used.
-const SLOTS: u32 = 1 << 15;
+const SLOTS: u32 = 1 << 17;
+/// The most read-ahead requests that the kernel may send. Stalled ones leave half the slots free.
+pub const MAX_BACKGROUND: u16 = (SLOTS / 2 - 1) as u16;
 const BYTES: NonZeroUsize = NonZeroUsize::new(SLOT_BYTES * SLOTS as usize).unwrap();
 
 /// FORGET, INTERRUPT, NOTIFY_REPLY and BATCH_FORGET, which the kernel expects no answer to.
@@ -228,17 +231,21 @@ fn journal_of(fd: c_int) -> Option<&'static Journal> {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn read(fd: c_int, buffer: *mut c_void, capacity: usize) -> isize {
     thread_local!(static IS_MAPPED: Cell<bool> = const { Cell::new(false) });
-    if DEVICE.get() == Some(&fd) && !IS_MAPPED.replace(true) {
-        // SAFETY: the caller of `read` vouches for the buffer, which is this thread's for requests.
-        unsafe { map_for_writes(buffer.cast(), capacity) };
-    }
+    // SAFETY: this is the call that was asked for.
+    let plain = || unsafe { libc::syscall(libc::SYS_read, fd, buffer, capacity) as isize };
     match journal_of(fd) {
-        // SAFETY: the caller of `read` vouches for the buffer.
-        Some(journal) if capacity > SLOT_BYTES => unsafe {
-            journal.next_request(fd, buffer.cast(), capacity)
-        },
-        // SAFETY: this is the call that was asked for.
-        _ => unsafe { libc::syscall(libc::SYS_read, fd, buffer, capacity) as isize },
+        Some(journal) if capacity > SLOT_BYTES => {
+            // SAFETY: the caller of `read` vouches for the buffer.
+            gate::pass(|| unsafe { journal.next_request(fd, buffer.cast(), capacity) })
+        }
+        _ if DEVICE.get() == Some(&fd) => {
+            if !IS_MAPPED.replace(true) {
+                // SAFETY: as above, and the buffer is this thread's for requests.
+                unsafe { map_for_writes(buffer.cast(), capacity) };
+            }
+            gate::pass(plain)
+        }
+        _ => plain(),
     }
 }
 
@@ -257,4 +264,35 @@ unsafe extern "C" fn writev(fd: c_int, parts: *const libc::iovec, count: c_int) 
         keeping_errno(|| journal.answered(head.unique));
     }
     written as isize
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::os::unix::fs::FileExt;
+
+    /// Slot 0 starts with the last slot used. Each other slot holds a request as the kernel sent it.
+    #[test]
+    fn the_journal_keeps_the_layout_that_running_mounts_have() {
+        let file = tempfile::tempfile().unwrap();
+        file.write_all_at(&4u32.to_ne_bytes(), 0).unwrap();
+        // A READ, an answered request, a FORGET, a LOOKUP, and a slot that was never used.
+        let requests = [(80u32, 15u32), (0, 15), (48, 2), (42, 1), (80, 15)];
+        for (slot, (length, opcode)) in (1u64..).zip(requests) {
+            let (length, opcode) = (length.to_ne_bytes(), opcode.to_ne_bytes());
+            let head = [&length[..], &opcode, &(slot * 10).to_ne_bytes()].concat();
+            file.write_all_at(&head, slot * 20_480).unwrap();
+        }
+        let mut unanswered = Journal::open(&file).unwrap().abandon(true);
+        unanswered.sort();
+        assert_eq!(unanswered, [10, 40]);
+        assert!(Journal::open(&file).unwrap().abandon(true).is_empty());
+    }
+
+    #[test]
+    fn stalled_read_ahead_cannot_take_every_slot() {
+        let journal = Journal::open(&tempfile::tempfile().unwrap()).unwrap();
+        let last = (0..MAX_BACKGROUND).map(|_| journal.take().0).max().unwrap();
+        assert!(SLOTS - last > 32_768);
+    }
 }

@@ -1,5 +1,6 @@
 //! System calls and memory that safe Rust cannot express. All unsafe code is here.
 
+pub mod gate;
 pub mod ioctl;
 pub mod journal;
 pub mod memory;

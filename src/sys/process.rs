@@ -14,6 +14,7 @@ use std::{
         unix::process::CommandExt,
     },
     process::Command,
+    sync::LazyLock,
 };
 
 /// Receives one message and the descriptors that came with it. Length 0 is the end.
@@ -71,6 +72,16 @@ pub fn bound_allocator() {
         // SAFETY: `mallopt` takes the allocator's own lock, and only sets a number.
         unsafe { libc::mallopt(parameter, value) };
     }
+}
+
+/// Whether /proc numbers processes as this one does. It does not in a new pid namespace that has
+/// kept the outer /proc.
+pub fn has_own_proc() -> bool {
+    static IS_OWN: LazyLock<bool> = LazyLock::new(|| {
+        let shown = std::fs::read_link("/proc/self").unwrap_or_default();
+        shown.as_os_str() == std::process::id().to_string().as_str()
+    });
+    *IS_OWN
 }
 
 /// Ends the process without running a destructor or an exit handler under its other threads.

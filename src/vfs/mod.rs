@@ -34,8 +34,8 @@ use std::{
 
 /// How often changed names are saved, for a mount that ends in a power cut.
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
-/// An unmount does not wait longer for a disk to take the names.
-const SAVE_PATIENCE: Duration = Duration::from_secs(120);
+/// Nobody waits longer for a disk to take the names.
+const SAVE_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -148,13 +148,23 @@ impl Vfs {
         let vfs = self.clone();
         let saved = self.saver.run(move || {
             let changes = vfs.catalog.changes();
-            if vfs.saved_changes.swap(changes, Relaxed) != changes
-                && let Err(error) = vfs.cache.save_names(|file| vfs.catalog.save(file))
-            {
+            if vfs.saved_changes.load(Relaxed) == changes {
+                return;
+            }
+            let saved = vfs.cache.save_names(|file| vfs.catalog.save(file));
+            if let Err(error) = &saved {
                 tracing::info!("not every name was saved for the next mount: {error}");
             }
+            // After a failure of the disk, the next save tries again. Names that do not fit in
+            // the cache would not fit then either.
+            if saved
+                .err()
+                .is_none_or(|error| error.kind() == std::io::ErrorKind::FileTooLarge)
+            {
+                vfs.saved_changes.store(changes, Relaxed);
+            }
         });
-        let _ = tokio::time::timeout(SAVE_PATIENCE, saved).await;
+        let _ = tokio::time::timeout(SAVE_TIMEOUT, saved).await;
     }
 
     /// Saves what is only in RAM, and the names. It never waits for the source, and reads go on.

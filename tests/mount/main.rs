@@ -1,6 +1,7 @@
 //! Tests through real mounts, made by the real binary. They need FUSE and fail without it.
 
 mod bench;
+mod chaos;
 mod config;
 mod crash;
 mod disk_faults;
@@ -18,6 +19,7 @@ mod orders;
 mod other_users;
 mod overlay;
 mod processes;
+mod shutdown;
 mod snapshots;
 mod source_faults;
 mod sources;

@@ -1,12 +1,14 @@
 //! The processes behind a mount, and ways to run commands as someone or somewhere else.
 
 use crate::harness::{Mount, fail, is_mounted, wait_until};
-use aicache::testbed;
+use aicache::{daemon::kernel::open_abort_file, mount_table::Table, testbed};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use std::fs;
+use std::fs::{self, File};
+use std::io::{Seek, Write};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
 
 pub fn server(mount: &Mount) -> Pid {
     Pid::from_raw(mount.stat("/pid") as i32)
@@ -23,11 +25,96 @@ pub fn status(pid: Pid, field: &str) -> Option<String> {
         .find_map(|line| Some(line.strip_prefix(field)?.trim().into()))
 }
 
+pub fn children(parent: Pid) -> impl Iterator<Item = Pid> {
+    let names = fs::read_dir("/proc").unwrap().flatten();
+    let pids = names.filter_map(|it| Some(Pid::from_raw(it.file_name().to_str()?.parse().ok()?)));
+    pids.filter(move |&pid| status(pid, "PPid:") == Some(parent.to_string()))
+}
+
+/// Whether every thread of the process has gone.
+pub fn has_exited(pid: Pid) -> bool {
+    status(pid, "Threads:").is_none_or(|threads| threads == "1")
+        && status(pid, "State:").is_none_or(|state| state.starts_with('Z'))
+}
+
 pub fn wait_for_exit(pid: Pid) {
-    wait_until("the process has exited", || {
-        status(pid, "Threads:").is_none_or(|threads| threads == "1")
-            && status(pid, "State:").is_none_or(|state| state.starts_with('Z'))
-    });
+    wait_until("the process has exited", || has_exited(pid));
+}
+
+/// As `wait_until`, for a condition that is promised within `limit`.
+#[track_caller]
+pub fn within(limit: Duration, what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    wait_until(what, || start.elapsed() > limit || condition());
+    assert!(condition(), "not within {limit:?}: {what}");
+}
+
+/// A child that may hang. It is killed when dropped, and never waited for.
+pub struct Task {
+    child: Child,
+    output: File,
+    pub command: String,
+}
+
+impl Task {
+    /// Its output is kept in a file, so that it never waits for a reader.
+    pub fn spawn(command: &mut Command) -> Self {
+        let output = tempfile::tempfile().unwrap();
+        let child = command.stdout(output.try_clone().unwrap()).spawn().unwrap();
+        let command = format!("{:?}", (command.get_program(), command.get_args()));
+        Self {
+            child,
+            output,
+            command,
+        }
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_raw(self.child.id() as i32)
+    }
+
+    /// It must not have been seen to end, or its number could be another process's.
+    pub fn signal(&self, signal: Signal) {
+        kill(self.pid(), signal).unwrap();
+    }
+
+    pub fn status(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().unwrap()
+    }
+
+    pub fn has_succeeded(&mut self) -> bool {
+        self.status().is_some_and(|status| status.success())
+    }
+
+    pub fn output(&mut self) -> String {
+        self.output.rewind().unwrap();
+        std::io::read_to_string(&self.output).unwrap()
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+    }
+}
+
+/// Aborts the connection of one mount if its test fails, so that no task is left unkillable. The
+/// control file is opened at once, and so cannot come to mean a later mount with the same number.
+pub struct Rescue(Option<File>);
+
+impl Rescue {
+    pub fn of(point: &Path) -> Self {
+        let table = Table::read().unwrap();
+        Self(open_abort_file(&table.at(point).unwrap().device).ok())
+    }
+}
+
+impl Drop for Rescue {
+    fn drop(&mut self) {
+        if let Some(control) = self.0.as_mut().filter(|_| std::thread::panicking()) {
+            let _ = control.write_all(b"1");
+        }
+    }
 }
 
 /// Signals `target`, and returns once another process serves the mount.

@@ -124,7 +124,7 @@ impl OverlayAdapter {
                     has_room = is_hidden || page.add_source(vfs, &entry);
                     has_room
                 });
-                if has_room {
+                if has_room && !vfs.is_pending {
                     overlay.list(dir, 0).all(|entry| page.add_own(&entry));
                 }
             });
