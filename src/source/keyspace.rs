@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 
 /// How many characters count after the first one that varies.
 const PRECISION: usize = 4;
-/// A split costs about a page, so each side should have a few.
-const FEWEST_PAGES: u128 = 2;
+/// A split costs up to two requests, so each side should have more pages than that.
+const FEWEST_PAGES: u128 = 3;
 
 /// How far the listing of one range has come.
 pub struct Progress<'a> {

@@ -73,8 +73,11 @@ impl Listing {
         whole
     }
 
-    pub(super) fn retain(&mut self, keep: impl Fn(&[u8]) -> bool) {
-        self.starts.retain(|start| keep(start.unpack(&self.parts)));
+    pub(super) fn retain(&mut self, keep: impl Fn(&[u8], Kind) -> bool) {
+        self.starts.retain(|start| {
+            let (name, kind) = start.unpack(&self.parts);
+            keep(name, kind)
+        });
     }
 
     /// Names and kinds, without the cost of unpacking attributes.

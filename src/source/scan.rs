@@ -1,7 +1,9 @@
-//! Lists one directory, in several ranges of names at once when it is large.
+//! Lists one directory, in several runs of pages at once when it is large.
 //!
-//! The ranges always cover every name, so a poor choice of where to split costs requests only.
-//! Splits are earned by pages that came back full, which bounds that waste.
+//! A run follows the server's own tokens. It ends when it lists the entry at which another run
+//! began, never because of how names compare, so the runs leave no gap however the server sorts or
+//! seeks. A poor choice of where to split costs requests only, and splits are earned by pages that
+//! came back full, which bounds that waste.
 
 use super::{
     Backend, Cursor, Error, Kind, Listing, Page, Result, keyspace,
@@ -13,9 +15,8 @@ use tokio::task::JoinSet;
 
 const MAX_NAMES: usize = 50_000_000;
 /// Stops a server that never ends a listing, even of empty pages.
-const MAX_PAGES: u64 = 1_000_000;
-const MAX_RANGES: usize = 32;
-const FULL_PAGES_PER_SPLIT: u64 = 2;
+const MAX_PAGES: usize = 1_000_000;
+const MAX_RUNS: usize = 32;
 const MAX_SKIPPED_LOGGED: usize = 100;
 const MAX_SKIPPED_COUNTED: usize = 100_000;
 
@@ -43,9 +44,11 @@ pub async fn whole(
             retrier,
             dir: dir.into(),
             splits,
+            runs: vec![Run::default()],
+            starts: foldhash::HashMap::default(),
             running: JoinSet::new(),
+            names: 0,
             full_pages: 0,
-            splits_made: 0,
         };
         match scan.run().await? {
             Some(listing) => return Ok(listing),
@@ -66,14 +69,49 @@ async fn fetch(
     Ok(page)
 }
 
-/// The names after `after` and up to `until`.
+/// The tokens that one sequence of pages has followed.
 #[derive(Default)]
-struct Span {
-    after: Option<String>,
-    until: Option<String>,
-    /// The first name that was found here, and how many pages have been listed since.
+pub struct Tokens(HashSet<u64>);
+
+impl Tokens {
+    /// Fails if following `token` would go round in a circle, or on for ever.
+    pub fn follow(&mut self, token: &str) -> Result<()> {
+        if !self.0.insert(hash(token)) {
+            return Err(Error::Failed(
+                "the server repeats a page of a listing".into(),
+            ));
+        }
+        if self.0.len() > MAX_PAGES {
+            return Err(Error::Failed(format!(
+                "a listing may have at most {MAX_PAGES} pages"
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// Consecutive pages of the directory.
+#[derive(Default)]
+struct Run {
+    /// Each is sorted.
+    pages: Vec<Listing>,
+    tokens: Tokens,
+    end: Option<End>,
+    /// The run that this one was split from, until the seek that starts it has been answered.
+    split_from: Option<usize>,
+    /// The first name that was listed. This and the next two only guide splits.
     first: Option<String>,
-    pages: u64,
+    /// The name that the run was told to start after, and then the greatest file that it listed.
+    reached: Vec<u8>,
+    /// The name that the following run was told to start after.
+    until: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+enum End {
+    Directory,
+    /// The run has listed the entry that this other run continues from.
+    Joins(usize),
 }
 
 struct Scan<'a> {
@@ -81,95 +119,186 @@ struct Scan<'a> {
     retrier: &'a Arc<Retrier>,
     dir: Arc<[u8]>,
     splits: bool,
-    running: JoinSet<(Span, Result<Page>)>,
+    /// The first starts where the directory does.
+    runs: Vec<Run>,
+    /// The entry that each later run continues from: its name, its kind and the run's index.
+    starts: foldhash::HashMap<Vec<u8>, (Kind, usize)>,
+    running: JoinSet<(usize, Result<Page>)>,
+    names: usize,
     full_pages: u64,
-    splits_made: u64,
 }
 
 impl Scan<'_> {
-    /// Returns nothing if the server turns out not to keep the order that splitting relies on.
+    /// Returns nothing if the directory has to be listed again without splits.
     async fn run(mut self) -> Result<Option<Listing>> {
-        let (mut parts, mut names) = (Vec::new(), 0);
-        self.start(Span::default(), Cursor::Start);
+        self.request(0, Cursor::Start)?;
+        // The runs that are known to follow each other from the start of the directory.
+        let mut chain = vec![0];
+        let mut last = 0;
         while let Some(done) = self.running.join_next().await {
-            let (mut span, page) = done.map_err(|error| Error::Failed(error.to_string()))?;
-            let Page {
-                mut entries,
-                mut next,
-                ..
-            } = page?;
-            if self.splits && !is_ordered(&entries, span.after.as_deref()) {
-                return Ok(None);
+            let (index, page) = done.map_err(|error| Error::Failed(error.to_string()))?;
+            if let Some(parent) = self.runs[index].split_from.take() {
+                self.begin_run(index, parent, page)?;
+                continue;
             }
-            if let Some(until) = &span.until {
-                let listed = entries.len();
-                entries.retain(|name| name <= until.as_bytes());
-                next = next.filter(|_| entries.len() == listed);
-            }
-            entries.sort();
-            names += entries.len();
-            if names > MAX_NAMES || self.full_pages > MAX_PAGES {
-                return Err(Error::Failed(format!(
-                    "a directory may hold at most {MAX_NAMES} names, in {MAX_PAGES} pages"
-                )));
-            }
-            if let Some(next) = next {
-                self.full_pages += 1;
-                if self.splits {
-                    self.consider_split(&mut span, &entries);
+            let page = page?;
+            if self.splits && !self.runs[index].advance(&page.entries) {
+                // The server's tokens may not mean the same after a seek.
+                if !self.starts.is_empty() {
+                    return Ok(None);
                 }
-                self.start(span, next);
+                self.splits = false;
             }
-            parts.push(entries);
+            self.extend_run(index, page)?;
+            while let Some(end) = self.runs[last].end {
+                match end {
+                    End::Directory => return Ok(Some(self.merge(&chain))),
+                    End::Joins(_) if chain.len() > self.runs.len() => return Ok(None),
+                    End::Joins(next) => last = next,
+                }
+                chain.push(last);
+            }
         }
-        Ok(Some(Listing::merge(parts)))
+        Ok(None)
     }
 
-    fn start(&mut self, span: Span, from: Cursor) {
+    fn request(&mut self, index: usize, from: Cursor) -> Result<()> {
+        if let Cursor::Token(token) = &from {
+            self.runs[index].tokens.follow(token)?;
+        }
         let (backend, retrier, dir) =
             (self.backend.clone(), self.retrier.clone(), self.dir.clone());
         self.running
-            .spawn(async move { (span, fetch(&*backend, &retrier, &dir, &from).await) });
+            .spawn(async move { (index, fetch(&*backend, &retrier, &dir, &from).await) });
+        Ok(())
     }
 
-    fn consider_split(&mut self, span: &mut Span, page: &Listing) {
-        let mut names = page.names().filter_map(|name| str::from_utf8(name).ok());
-        span.pages += 1;
-        if span.first.is_none() {
-            span.first = names.next().map(Into::into);
+    /// Takes the answer to a seek, which supplies only a token and the entry that it follows. If the
+    /// answer is of no use, the run is dropped and its parent lists those names.
+    fn begin_run(&mut self, index: usize, parent: usize, page: Result<Page>) -> Result<()> {
+        let Ok(Page { entries, next, .. }) = page else {
+            self.splits = false;
+            return Ok(());
+        };
+        let (Some((name, kind)), Some(next)) = (entries.heads().last(), next) else {
+            return Ok(());
+        };
+        if kind != Kind::Directory && *name <= *self.runs[index].reached {
+            self.splits = false;
         }
-        let earned = self.splits_made < self.full_pages / FULL_PAGES_PER_SPLIT;
-        let room = self.running.len() + 1 < MAX_RANGES && self.retrier.has_room_for_a_list();
-        let (true, Some(first)) = (earned && room, &span.first) else {
-            return;
+        if !self.splits || *name <= *self.runs[parent].reached || self.starts.contains_key(name) {
+            return Ok(());
+        }
+        self.starts.insert(name.into(), (kind, index));
+        self.runs[index].advance(&entries);
+        self.keep(index, entries)?;
+        self.request(index, next)
+    }
+
+    fn extend_run(&mut self, index: usize, page: Page) -> Result<()> {
+        let met = page.entries.heads().filter_map(|(name, kind)| {
+            let &(start_kind, other) = self.starts.get(name)?;
+            (start_kind == kind && other != index).then_some(other)
+        });
+        let met = met.last();
+        self.keep(index, page.entries)?;
+        match (page.next, met) {
+            (None, _) => self.runs[index].end = Some(End::Directory),
+            (Some(_), Some(other)) => self.runs[index].end = Some(End::Joins(other)),
+            (Some(next), None) => {
+                self.full_pages += 1;
+                if self.splits {
+                    self.consider_split(index)?;
+                }
+                self.request(index, next)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn keep(&mut self, index: usize, mut entries: Listing) -> Result<()> {
+        entries.sort();
+        self.names += entries.len();
+        if self.names > MAX_NAMES {
+            return Err(Error::Failed(format!(
+                "a directory may hold at most {MAX_NAMES} names"
+            )));
+        }
+        self.runs[index].pages.push(entries);
+        Ok(())
+    }
+
+    fn consider_split(&mut self, index: usize) -> Result<()> {
+        let earned = self.runs.len() as u64 <= splits_earned(self.full_pages);
+        let allowed = self.running.len() + 1 < MAX_RUNS && self.retrier.has_room_for_a_list();
+        let run = &mut self.runs[index];
+        let latest = run.pages.last().into_iter().flat_map(Listing::names);
+        let mut names = latest.filter_map(|name| str::from_utf8(name).ok());
+        if run.first.is_none() {
+            run.first = names.next().map(Into::into);
+        }
+        let (true, Some(first)) = (earned && allowed, &run.first) else {
+            return Ok(());
         };
         let progress = keyspace::Progress {
             first,
-            pages: span.pages,
+            // A seek's answer is no measure of the pace.
+            pages: (run.pages.len() - usize::from(index > 0)) as u64,
             latest: &names.collect::<Vec<_>>(),
         };
         // A directory that has proved large is likely to go on for as long again.
-        let Some(point) = progress.split(2 * self.full_pages, span.until.as_deref()) else {
-            return;
+        let Some(point) = progress.split(2 * self.full_pages, run.until.as_deref()) else {
+            return Ok(());
         };
-        self.splits_made += 1;
-        let upper = Span {
-            after: Some(point.clone()),
-            until: span.until.replace(point.clone()),
-            ..Span::default()
+        let upper = Run {
+            split_from: Some(index),
+            reached: point.clone().into(),
+            until: run.until.replace(point.clone()),
+            ..Run::default()
         };
-        self.start(upper, Cursor::After(point));
+        self.runs.push(upper);
+        self.request(self.runs.len() - 1, Cursor::After(point))
+    }
+
+    /// Joins the runs of `chain`. Where two overlap, dropping one copy spares sorting the whole.
+    fn merge(&mut self, chain: &[usize]) -> Listing {
+        let mut pages: Vec<Listing> = Vec::new();
+        for &index in chain {
+            let run = std::mem::take(&mut self.runs[index].pages);
+            if let Some(overlapping) = pages.last_mut() {
+                let repeated = run.iter().take(2).flat_map(Listing::heads);
+                let repeated: foldhash::HashMap<_, _> = repeated.collect();
+                overlapping.retain(|name, kind| repeated.get(name) != Some(&kind));
+            }
+            pages.extend(run);
+        }
+        Listing::merge(pages)
     }
 }
 
-/// Looks at files alone: servers differ on whether a directory sorts with its `/`.
-fn is_ordered(page: &Listing, after: Option<&str>) -> bool {
-    let files = page.heads().filter(|(_, kind)| *kind != Kind::Directory);
-    let after = after.map(str::as_bytes);
-    after
-        .into_iter()
-        .chain(files.map(|(name, _)| name))
-        .is_sorted()
+impl Run {
+    /// Moves past `page`, and returns whether its files went on in byte order. Directories do not
+    /// count, because servers differ on whether one sorts with its `/`.
+    fn advance(&mut self, page: &Listing) -> bool {
+        let files = page.heads().filter(|(_, kind)| *kind != Kind::Directory);
+        let (mut reached, mut ordered) = (&self.reached[..], true);
+        for (name, _) in files {
+            ordered &= reached <= name;
+            reached = name;
+        }
+        self.reached = reached.to_vec();
+        ordered
+    }
+}
+
+/// A split costs up to two requests. The first ones come quickly, to get many runs going, and later
+/// ones only replace runs that have ended.
+fn splits_earned(full_pages: u64) -> u64 {
+    (full_pages / 2).min(24 + full_pages / 5)
+}
+
+fn hash(value: impl std::hash::Hash) -> u64 {
+    foldhash::quality::FixedState::default().hash_one(value)
 }
 
 /// The names that cannot be shown. Each is counted and logged once, however often it is listed.
@@ -179,7 +308,7 @@ pub struct Skipped(Mutex<HashSet<u64>>);
 impl Skipped {
     fn note(&self, dir: &[u8], names: &[String]) {
         for name in names {
-            let hash = foldhash::quality::FixedState::default().hash_one((dir, name));
+            let hash = hash((dir, name));
             let mut seen = self.0.lock();
             let is_new = seen.len() < MAX_SKIPPED_COUNTED && seen.insert(hash);
             if is_new && seen.len() <= MAX_SKIPPED_LOGGED {

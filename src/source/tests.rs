@@ -27,9 +27,41 @@ struct Scripted {
     usual: Mutex<Option<Fate>>,
     names: Vec<String>,
     ignores_after: bool,
+    seek: Seek,
+    /// The token of the page at this index leads back to the first page.
+    loops_at: Option<usize>,
+}
+
+/// How a server finds the first name after another.
+#[derive(Clone, Copy, Default)]
+enum Seek {
+    #[default]
+    ByBytes,
+    /// It compares names as if each ended in this character.
+    Ending(char),
+    /// It lands at a place that has nothing to do with the name.
+    Anywhere,
+    Refused,
 }
 
 impl Scripted {
+    fn position_after(&self, after: &str) -> Result<usize> {
+        let names = &self.names;
+        Ok(match self.seek {
+            Seek::ByBytes => names.partition_point(|name| **name <= *after),
+            Seek::Ending(end) => {
+                names.partition_point(|name| format!("{name}{end}") <= format!("{after}{end}"))
+            }
+            Seek::Anywhere => {
+                let seed = after
+                    .bytes()
+                    .fold(0, |seed: u64, byte| seed.rotate_left(7) ^ u64::from(byte));
+                fastrand::Rng::with_seed(seed).usize(..names.len())
+            }
+            Seek::Refused => return Err(Error::Failed("not implemented".into())),
+        })
+    }
+
     async fn answer(&self) -> Result<Fate> {
         let fate = self.next.lock().pop_front().or(self.usual.lock().clone());
         let fate = fate.unwrap_or(Fate::After(LATENCY));
@@ -59,23 +91,25 @@ impl Backend for Scripted {
 
     async fn list(&self, _: &[u8], from: Cursor) -> Result<Page> {
         self.answer().await?;
-        let start = match from {
-            Cursor::Token(index) => index.parse().unwrap(),
-            Cursor::After(after) if !self.ignores_after => {
-                self.names.partition_point(|name| *name <= after)
-            }
-            _ => 0,
+        let (start, length) = match from {
+            Cursor::Token(index) => (index.parse().unwrap(), PAGE),
+            Cursor::After(after) if !self.ignores_after => (self.position_after(&after)?, 1),
+            _ => (0, PAGE),
         };
         let mut page = Page::default();
-        for name in self.names[start..].iter().take(PAGE) {
+        for name in self.names[start..].iter().take(length) {
             page.entries.push(&Entry {
                 name: name.as_bytes(),
                 kind: Kind::File,
                 attrs: None,
             });
         }
-        page.next =
-            (start + PAGE < self.names.len()).then(|| Cursor::Token((start + PAGE).to_string()));
+        let next = if self.loops_at == Some(start) {
+            0
+        } else {
+            start + length
+        };
+        page.next = (next < self.names.len()).then(|| Cursor::Token(next.to_string()));
         Ok(page)
     }
 
@@ -262,14 +296,16 @@ async fn failing_reads_or_one_lost_request_are_no_outage() {
 async fn list(mut backend: Scripted) -> (u128, u64) {
     backend.names.sort();
     backend.names.dedup();
-    let (backend, source) = source_of(backend);
+    list_in_its_order(backend).await
+}
+
+async fn list_in_its_order(backend: Scripted) -> (u128, u64) {
+    let mut sorted = backend.names.clone();
+    sorted.sort();
+    let (_, source) = source_of(backend);
     let start = Instant::now();
     let listing = source.list(b"").await.unwrap();
-    assert!(
-        listing
-            .names()
-            .eq(backend.names.iter().map(String::as_bytes))
-    );
+    assert!(listing.names().eq(sorted.iter().map(String::as_bytes)));
     (
         start.elapsed().as_millis() / LATENCY.as_millis(),
         source.stats().list_requests,
@@ -349,4 +385,52 @@ async fn a_server_that_cannot_seek_still_lists_every_name() {
     })
     .await;
     assert!(requests < 30);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_listing_is_complete_however_the_server_sorts_and_seeks() {
+    let styles: [fn(usize) -> String; 3] = [
+        |n| format!("{:04}_{:05}.jpg", n / 200, n % 200),
+        |n| format!("{n}"),
+        |n| format!("{}{n:05}", ["a", "B", "c", "D"][n * 4 / 30_000]),
+    ];
+    for style in styles {
+        let names = Vec::from_iter((0..30_000).map(style));
+        let sorted_by = |key: fn(&String) -> String| {
+            let mut names = names.clone();
+            names.sort_by_cached_key(key);
+            names
+        };
+        for (names, seek) in [
+            (sorted_by(|name| format!("{name}:")), Seek::Ending(':')),
+            (sorted_by(|name| format!("{name}~")), Seek::Ending('~')),
+            (sorted_by(|name| name.to_lowercase()), Seek::ByBytes),
+            (
+                sorted_by(|name| name.chars().rev().collect()),
+                Seek::Anywhere,
+            ),
+            (sorted_by(String::clone), Seek::Anywhere),
+            (sorted_by(String::clone), Seek::Refused),
+        ] {
+            let (_, requests) = list_in_its_order(Scripted {
+                names,
+                seek,
+                ..Scripted::default()
+            })
+            .await;
+            assert!(requests < 120, "{requests}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_listing_that_goes_round_in_a_circle_is_an_error() {
+    let (_, source) = source_of(Scripted {
+        loops_at: Some(2 * PAGE),
+        ignores_after: true,
+        ..directories(20_000).next().unwrap()
+    });
+    let error = source.list(b"").await.unwrap_err().to_string();
+    assert!(error.contains("repeats"), "{error}");
+    assert!(source.stats().list_requests < 10);
 }
