@@ -91,6 +91,7 @@ impl Command {
 }
 
 pub fn main() -> ExitCode {
+    crate::sys::process::restore_home();
     let parsed = match helper::Helper::invoked() {
         Some(helper) => helper.map(helper::Helper::run),
         None => Cli::try_parse().map(|cli| cli.command.run()),

@@ -98,3 +98,18 @@ pub fn replace_descriptor(descriptor: BorrowedFd, with: BorrowedFd) -> io::Resul
     })?;
     Ok(())
 }
+
+/// Sets `HOME` from the user database if it is missing, as it is under systemd and at boot. The
+/// clouds' libraries and credential helpers find their files by it alone. It does nothing once the
+/// process has a second thread.
+pub fn restore_home() {
+    let is_missing = std::env::var_os("HOME").is_none_or(|home| home.is_empty());
+    let is_alone = || std::fs::read_dir("/proc/self/task").is_ok_and(|tasks| tasks.count() == 1);
+    if is_missing
+        && let Ok(Some(user)) = nix::unistd::User::from_uid(nix::unistd::geteuid())
+        && is_alone()
+    {
+        // SAFETY: there is no other thread that could be reading the environment.
+        unsafe { std::env::set_var("HOME", user.dir) };
+    }
+}
