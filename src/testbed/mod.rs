@@ -14,6 +14,7 @@ mod remote;
 mod s3;
 mod series;
 mod server;
+mod signature;
 mod store;
 
 pub use content::Content;
@@ -26,14 +27,17 @@ pub use series::Series;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use parking_lot::{Mutex, RwLock};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::{io, path::Path, process::Command, sync::Arc, time::Instant};
+use std::{collections::HashMap, io, path::Path, process::Command, sync::Arc, time::Instant};
 use tokio::{net::TcpSocket, runtime, sync::watch};
 
 /// The only bucket.
 pub const BUCKET: &str = "data";
+/// Its other name, under which it keeps the rules of an S3 Express directory bucket.
+pub const DIRECTORY_BUCKET: &str = "data--use1-az4--x-s3";
 pub const REGION: &str = "us-east-1";
-/// The access key id that [`isolate`] gives a client.
+/// The access key that [`isolate`] gives a client.
 pub const ACCESS_KEY: &str = "testbed";
+const SECRET_KEY: &str = "testbed-secret";
 
 /// Gives `command` dummy credentials and hides the user's own, so that it asks no cloud for any.
 pub fn isolate(command: &mut Command) -> &mut Command {
@@ -45,7 +49,7 @@ pub fn isolate(command: &mut Command) -> &mut Command {
     }
     command.envs([
         ("AWS_ACCESS_KEY_ID", ACCESS_KEY),
-        ("AWS_SECRET_ACCESS_KEY", "testbed-secret"),
+        ("AWS_SECRET_ACCESS_KEY", SECRET_KEY),
         ("AWS_REGION", REGION),
         ("AWS_CONFIG_FILE", "/dev/null"),
         ("AWS_SHARED_CREDENTIALS_FILE", "/dev/null"),
@@ -69,6 +73,8 @@ struct State {
     dice: Mutex<fastrand::Rng>,
     counters: Mutex<Counters>,
     access_key: Mutex<Option<String>>,
+    /// The secret of each access key id.
+    secrets: Mutex<HashMap<String, String>>,
 }
 
 impl Testbed {
@@ -84,6 +90,7 @@ impl Testbed {
             dice: Mutex::new(fastrand::Rng::with_seed(0)),
             counters: Mutex::default(),
             access_key: Mutex::default(),
+            secrets: Mutex::new([(ACCESS_KEY.into(), SECRET_KEY.into())].into()),
         });
         let runtime = runtime::Builder::new_current_thread()
             .enable_all()
@@ -143,7 +150,12 @@ impl Testbed {
         self.state.store.write().versioning = true;
     }
 
-    /// Refuses requests that do not carry this access key id. Signatures are not checked.
+    /// Verifies every signature that is made with this key, as it always does for [`ACCESS_KEY`].
+    pub fn issue_key(&self, id: &str, secret: &str) {
+        self.state.secrets.lock().insert(id.into(), secret.into());
+    }
+
+    /// Refuses requests that do not carry this access key id.
     pub fn require_access_key(&self, id: &str) {
         *self.state.access_key.lock() = Some(id.into());
     }

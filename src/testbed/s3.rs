@@ -1,9 +1,10 @@
-//! The part of S3's API that a mount uses, in path style, with the link and the faults applied.
+//! The part of S3's API that a mount uses, with the link and the faults applied.
 
 use super::counters::Call;
 use super::server::{Answer, Body, Request, answer, whole};
+use super::signature::Signature;
 use super::store::Object;
-use super::{BUCKET, Content, Faults, REGION, State, listing};
+use super::{BUCKET, Content, DIRECTORY_BUCKET, Faults, REGION, State, listing};
 use futures_util::{StreamExt, stream};
 use http::{Method, Response, StatusCode, response::Builder};
 use http_body_util::{BodyExt, StreamBody};
@@ -12,7 +13,7 @@ use std::{future::pending, io, ops::Range, sync::Arc, time::Instant};
 
 pub(super) async fn serve(state: Arc<State>, request: Request) -> Answer {
     let arrived = Instant::now();
-    let (bucket, key) = request.path.split_once('/').unwrap_or((&request.path, ""));
+    let (bucket, key) = address(&request);
     let call = match request.head.method {
         Method::GET if key.is_empty() => Call::List,
         Method::GET => Call::Read,
@@ -35,11 +36,14 @@ pub(super) async fn serve(state: Arc<State>, request: Request) -> Answer {
         state.counters.lock().throttled += 1;
         return error(StatusCode::SERVICE_UNAVAILABLE, "SlowDown");
     }
-    if let Some(code) = refusal(&state, &request) {
+    if let Some(code) = refusal(&state, &request, bucket) {
         return error(StatusCode::FORBIDDEN, code);
     }
-    if bucket != BUCKET {
+    if !matches!(bucket, BUCKET | DIRECTORY_BUCKET) {
         return error(StatusCode::NOT_FOUND, "NoSuchBucket");
+    }
+    if bucket == DIRECTORY_BUCKET && call == Call::List && !suits_directory_bucket(&request) {
+        return error(StatusCode::BAD_REQUEST, "InvalidRequest");
     }
     let response = Response::builder().header("x-amz-bucket-region", REGION);
     match call {
@@ -68,12 +72,39 @@ pub(super) async fn serve(state: Arc<State>, request: Request) -> Answer {
     }
 }
 
-fn refusal(state: &State, request: &Request) -> Option<&'static str> {
-    let wanted = format!("Credential={}/", state.access_key.lock().as_ref()?);
-    match request.header("authorization") {
-        None => Some("AccessDenied"),
-        Some(given) => (!given.contains(&wanted)).then_some("InvalidAccessKeyId"),
+/// The bucket and the key. The bucket is in the host name, or else first in the path.
+fn address(request: &Request) -> (&str, &str) {
+    let first_label = request.header("host").and_then(|host| host.split_once('.'));
+    match first_label {
+        Some((bucket @ (BUCKET | DIRECTORY_BUCKET), _)) => (bucket, &request.path),
+        _ => request.path.split_once('/').unwrap_or((&request.path, "")),
     }
+}
+
+fn refusal(state: &State, request: &Request, bucket: &str) -> Option<&'static str> {
+    let required = state.access_key.lock();
+    let Some(signature) = request.header("authorization").and_then(Signature::parse) else {
+        return required.as_ref().map(|_| "AccessDenied");
+    };
+    if required.as_ref().is_some_and(|id| id != signature.key_id) {
+        return Some("InvalidAccessKeyId");
+    }
+    let service = if bucket == DIRECTORY_BUCKET {
+        "s3express"
+    } else {
+        "s3"
+    };
+    let secrets = state.secrets.lock();
+    let is_valid = signature.covers(request, service, secrets.get(signature.key_id)?);
+    (!is_valid).then_some("SignatureDoesNotMatch")
+}
+
+/// A directory bucket lists only whole directories, from their start, with `ListObjectsV2`.
+fn suits_directory_bucket(listing: &Request) -> bool {
+    let prefix = listing.parameter("prefix").unwrap_or_default();
+    (prefix.is_empty() || prefix.ends_with('/'))
+        && listing.parameter("list-type").is_some()
+        && listing.parameter("start-after").is_none()
 }
 
 /// Answers a GET or a HEAD of an object.
