@@ -144,6 +144,10 @@ pub struct SourceFlags {
     #[arg(long, help_heading = SOURCE)]
     pub no_sign_request: bool,
 
+    /// Agree to pay for the requests and the transfer, as a requester-pays bucket demands
+    #[arg(long, help_heading = SOURCE)]
+    pub requester_pays: bool,
+
     /// How long a read waits for a failing source before it fails too
     #[arg(long, value_name = "DURATION", value_parser = timeout, default_value = "10m", help_heading = SOURCE)]
     pub source_timeout: Duration,
@@ -157,6 +161,7 @@ impl SourceFlags {
             region: self.region.clone(),
             profile: self.profile.clone(),
             no_sign_request: self.no_sign_request,
+            requester_pays: self.requester_pays,
             timeout: self.source_timeout,
             allow_other: false,
         }

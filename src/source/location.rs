@@ -31,6 +31,7 @@ impl Cloud {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Bucket {
     pub cloud: Cloud,
+    /// On S3, this may be the ARN of an access point.
     pub name: String,
     /// Taken literally, with no `/` at either end.
     pub prefix: String,
@@ -50,6 +51,8 @@ pub struct Access {
     pub region: Option<String>,
     pub profile: Option<String>,
     pub no_sign_request: bool,
+    /// Whether the user agrees to pay for requests to a bucket that charges its readers.
+    pub requester_pays: bool,
     /// How long a request may go without progress.
     pub timeout: Duration,
     /// Whether other users read through the mount, so that a directory's ACLs matter.
@@ -63,6 +66,7 @@ impl Default for Access {
             region: None,
             profile: None,
             no_sign_request: false,
+            requester_pays: false,
             timeout: Duration::from_secs(600),
             allow_other: false,
         }
@@ -90,8 +94,10 @@ impl FromStr for Location {
                 "unknown kind of source {scheme:?}; give a directory or one of {schemes}://"
             ));
         };
-        let (name, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+        let is_arn = cloud == Cloud::S3 && is_arn(rest);
+        let (name, prefix) = split_name(rest, is_arn);
+        let punctuation = if is_arn { "-._:/" } else { "-._" };
+        let allowed = |c: char| c.is_ascii_alphanumeric() || punctuation.contains(c);
         if !name.starts_with(|c: char| c.is_ascii_alphanumeric()) || !name.chars().all(allowed) {
             // The name is not repeated: what is wrong with it may be a password.
             return refuse(format!(
@@ -109,6 +115,22 @@ impl FromStr for Location {
             name: name.into(),
             prefix: prefix.into(),
         }))
+    }
+}
+
+pub(super) fn is_arn(name: &str) -> bool {
+    name.starts_with("arn:")
+}
+
+/// Separates a bucket's name from the prefix. An ARN ends with `accesspoint/NAME` or
+/// `accesspoint:NAME`, so it can hold a `/` of its own.
+fn split_name(text: &str, is_arn: bool) -> (&str, &str) {
+    let marker = "accesspoint";
+    let last_step = text.find(marker).filter(|_| is_arn);
+    let from = last_step.map_or(0, |at| at + marker.len() + 1);
+    match text.match_indices('/').find(|(at, _)| *at >= from) {
+        Some((at, _)) => (&text[..at], &text[at + 1..]),
+        None => (text, ""),
     }
 }
 
@@ -142,6 +164,21 @@ mod tests {
             ("./s3://b", "./s3://b"),
         ] {
             assert_eq!(text.parse::<Location>().unwrap().to_string(), name);
+        }
+    }
+
+    #[test]
+    fn an_access_points_arn_is_a_buckets_name() {
+        for resource in [
+            "accesspoint/lab",
+            "accesspoint:lab",
+            "outpost/op-1/accesspoint/lab",
+        ] {
+            let arn = format!("arn:aws:s3:eu-west-1:123456789012:{resource}");
+            let Ok(Location::Store(bucket)) = format!("s3://{arn}/a/accesspoint/b").parse() else {
+                panic!("{arn} is refused");
+            };
+            assert_eq!((&*bucket.name, &*bucket.prefix), (&*arn, "a/accesspoint/b"));
         }
     }
 

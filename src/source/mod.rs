@@ -21,6 +21,16 @@ pub use listing::{Entry, Listing};
 pub use location::{Access, Bucket, Cloud, Location};
 pub use shared::{SharedCache, SharedStats};
 
+/// The parsers of what servers send, for the fuzz targets.
+pub mod parsers {
+    pub use super::directory::mode_suffices;
+    pub use super::store::{
+        dialect::{AZURE, GCS, S3},
+        refusal::Refusal,
+        xml::parse as parse_listing,
+    };
+}
+
 use bytes::Bytes;
 use futures_util::{StreamExt, stream::BoxStream};
 use retry::{Patience, Request, Retrier};
@@ -72,7 +82,7 @@ pub enum Cursor {
     Start,
     /// Where the backend's last page ended.
     Token(String),
-    /// After this name, on backends that can seek.
+    /// After this name, on backends that can seek. One entry and a token are answer enough.
     After(String),
 }
 
@@ -98,7 +108,7 @@ pub trait Backend: Send + Sync + 'static {
     /// Whether listings carry attributes, so that one confirms every file in it.
     fn lists_attrs(&self) -> bool;
 
-    /// Whether listings are in byte order and can start at [`Cursor::After`].
+    /// Whether a listing can start at [`Cursor::After`].
     fn seeks(&self) -> bool {
         false
     }

@@ -5,6 +5,11 @@ mod conformance;
 mod credentials;
 mod directory;
 mod faults;
+mod front;
+mod listings;
+mod reaching;
+mod refusals;
+mod responses;
 mod shared;
 
 use aicache::source::{Access, Attrs, Kind, Location, Result, Source};

@@ -86,7 +86,7 @@ fn attribute(file: &OwnedFd, name: &str) -> Result<Vec<u8>> {
 
 /// Whether an NFSv4 ACL (RFC 7530, section 6.2.1) names nobody but the owner, the group and
 /// everyone, and lets them read and search wherever `mode` does. Nothing if it is malformed.
-fn mode_suffices(mut acl: &[u8], mode: u16) -> Option<bool> {
+pub fn mode_suffices(mut acl: &[u8], mode: u16) -> Option<bool> {
     const ALLOW: u32 = 0;
     const DENY: u32 = 1;
     const INHERIT_ONLY: u32 = 0x8;

@@ -10,6 +10,8 @@ mod names;
 mod public;
 mod reader;
 
+pub use acl::mode_suffices;
+
 use super::{Access, Attrs, Backend, Cursor, Error, Page, Result, Version};
 use crate::pool::Pool;
 use beneath::Root;

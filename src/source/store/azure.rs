@@ -1,7 +1,7 @@
 //! Azure Blob Storage: the account, its endpoint and its credentials, all from the environment.
 
 use super::{
-    client::Service,
+    client::{Call, Service},
     credentials::{Credentials, Provider, variable},
     dialect::{self, Dialect},
     http::endpoint,
@@ -111,7 +111,7 @@ impl Service for Azure {
         format!("{}/{}", self.endpoint, self.container)
     }
 
-    async fn sign(&self, request: &mut HttpRequest) -> Result<()> {
+    async fn sign(&self, request: &mut HttpRequest, _: &Call<'_>) -> Result<()> {
         request
             .headers_mut()
             .insert("x-ms-version", HeaderValue::from_static(API_VERSION));

@@ -1,21 +1,25 @@
-//! Sends one signed request to a bucket, and turns a refusal into an [`Error`].
-//!
-//! Of a refusal only the status and the code are repeated: the rest may quote a key or a token.
+//! Sends one signed request to a bucket, follows where the server points, and turns a refusal into
+//! an [`Error`].
 
 use super::{
     azure::Azure,
+    denials::Denials,
     dialect::Dialect,
     gcs::Gcs,
     http::{Http, Response, describe, unavailable},
-    s3, xml,
+    redirect::Redirect,
+    refusal::Refusal,
+    s3::S3,
 };
 use crate::source::{Access, Bucket, Cloud, Error, Result};
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, Method, StatusCode, header};
+use http::{HeaderMap, HeaderName, Method, header};
 use http_body_util::BodyExt;
 use hyper::body::Body;
 use object_store::client::HttpRequest;
+use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use std::{ops::Range, path::Path, time::Duration};
 
 const IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-')
@@ -24,6 +28,10 @@ const IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'~');
 const IN_PATH: &AsciiSet = &IN_QUERY.remove(b'/');
 const MAX_REFUSAL_BYTES: usize = 64 << 10;
+/// How often one call may be redirected or corrected by the server.
+const MAX_DETOURS: usize = 8;
+/// How long a denial must last before it is believed.
+const DENIAL_GRACE: Duration = Duration::from_secs(5);
 const USER_AGENT: &str = concat!("aicache/", env!("CARGO_PKG_VERSION"));
 
 /// Where one cloud keeps a bucket, and how requests to it are signed.
@@ -37,89 +45,227 @@ pub trait Service: Send + Sync {
     /// The bucket's URL, with no `/` at the end.
     fn url(&self) -> String;
 
-    async fn sign(&self, request: &mut HttpRequest) -> Result<()>;
+    /// The certificates to trust in place of the system's.
+    fn ca_bundle(&self) -> Option<&Path> {
+        None
+    }
+
+    /// Whether there is a key for objects that are encrypted with their owner's.
+    fn has_customer_key(&self) -> bool {
+        false
+    }
+
+    /// Adds everything that only the bucket's own server may see.
+    async fn sign(&self, request: &mut HttpRequest, call: &Call<'_>) -> Result<()>;
 
     /// Returns whether there are credentials to try again with.
     async fn reload_credentials(&self) -> bool;
 
-    /// Takes note of a refusal that says where the bucket is. Returns whether to try again.
-    fn relocate(&self, _refusal: &Refusal) -> bool {
+    /// Learns from a refusal how to address or sign later requests. Returns whether that changed.
+    fn adapt(&self, _refusal: &Refusal) -> bool {
         false
     }
 }
 
-#[derive(Default)]
+/// The kinds of call, each of which can need a right of its own.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Action {
+    List,
+    ListVersions,
+    Stat,
+    Read,
+    ReadVersion,
+    Write,
+}
+
 pub struct Call<'a> {
-    pub method: Method,
+    pub action: Action,
     /// Empty for a call on the bucket itself.
     pub key: &'a [u8],
     pub query: Vec<(&'a str, &'a [u8])>,
     pub headers: Vec<(HeaderName, String)>,
+    /// The value of `Accept-Encoding`. Without one, a server may choose any encoding.
+    pub encoding: &'static str,
+    pub with_customer_key: bool,
     pub body: Bytes,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(action: Action, key: &'a [u8]) -> Self {
+        Self {
+            action,
+            key,
+            query: Vec::new(),
+            headers: Vec::new(),
+            encoding: "identity",
+            with_customer_key: false,
+            body: Bytes::new(),
+        }
+    }
+
+    pub fn set_range(&mut self, range: &Range<u64>) {
+        let value = format!("bytes={}-{}", range.start, range.end.saturating_sub(1));
+        self.headers.push((header::RANGE, value));
+    }
+
+    /// The object's key, or the listing's prefix.
+    fn subject(&self) -> &[u8] {
+        let prefix = self.query.iter().find(|(name, _)| *name == "prefix");
+        prefix.map_or(self.key, |(_, prefix)| prefix)
+    }
+
+    fn url(&self, bucket: &str) -> String {
+        let mut url = String::from(bucket);
+        if !self.key.is_empty() {
+            url.push('/');
+            url.extend(percent_encode(self.key, IN_PATH));
+        } else if url.matches('/').count() == 2 {
+            url.push('/');
+        }
+        for (index, (name, value)) in self.query.iter().enumerate() {
+            url.extend([if index == 0 { "?" } else { "&" }, name, "="]);
+            url.extend(percent_encode(value, IN_QUERY));
+        }
+        url
+    }
+
+    fn request(&self, url: &str) -> Result<HttpRequest> {
+        let method = match self.action {
+            Action::Stat => Method::HEAD,
+            Action::Write => Method::PUT,
+            _ => Method::GET,
+        };
+        let mut request = http::Request::builder()
+            .method(method)
+            .uri(url)
+            .header(header::USER_AGENT, USER_AGENT)
+            .header(header::ACCEPT_ENCODING, self.encoding);
+        for (name, value) in &self.headers {
+            request = request.header(name, value);
+        }
+        let request = request.body(self.body.clone().into());
+        request.map_err(|error| Error::Failed(describe(&error)))
+    }
 }
 
 pub struct Client {
     pub service: Box<dyn Service>,
     http: Http,
+    /// How often the service has adapted, so that a call can tell that it was sent before that.
+    adaptations: Mutex<u64>,
+    denials: Denials,
+    /// What to tell a user who is denied for no stated reason.
+    advice: &'static str,
+    timeout: Duration,
 }
 
 impl Client {
     pub async fn open(bucket: &Bucket, access: &Access) -> Result<Self> {
         let name = &bucket.name;
-        let (service, ca_bundle): (Box<dyn Service>, _) = match bucket.cloud {
-            Cloud::S3 => (Box::new(s3::S3::new(name, access).await?), s3::ca_bundle()),
-            Cloud::Gcs => (Box::new(Gcs::new(name, access)?), None),
-            Cloud::Azure => (Box::new(Azure::new(name, access)?), None),
+        let service: Box<dyn Service> = match bucket.cloud {
+            Cloud::S3 => Box::new(S3::new(name, access).await?),
+            Cloud::Gcs => Box::new(Gcs::new(name, access)?),
+            Cloud::Azure => Box::new(Azure::new(name, access)?),
         };
-        let http = Http::new(&service.url(), ca_bundle.as_deref())?;
-        Ok(Self { service, http })
+        let advice = if access.no_sign_request {
+            "no credentials were sent, because of --no-sign-request"
+        } else if bucket.cloud == Cloud::S3 && !access.requester_pays {
+            // S3 does not say which, and asking again with consent could cost the user money.
+            "either the bucket charges its readers and needs --requester-pays, \
+             or the credentials lack a right"
+        } else {
+            "the credentials lack a right"
+        };
+        Ok(Self {
+            http: Http::new(&service.url(), service.ca_bundle())?,
+            service,
+            adaptations: Mutex::default(),
+            denials: Denials::default(),
+            advice,
+            timeout: access.timeout,
+        })
     }
 
     /// Returns the response if it is a success.
     pub async fn send(&self, call: &Call<'_>) -> Result<Response> {
-        let (mut relocated, mut reloaded) = (false, false);
-        loop {
-            let mut request = self.request(call)?;
-            self.service.sign(&mut request).await?;
+        let (mut redirect, mut reloaded) = (None, false);
+        for _ in 0..=MAX_DETOURS {
+            let adaptations = *self.adaptations.lock();
+            let bucket = self.service.url();
+            let (url, is_signed) = match redirect.take() {
+                Some(Redirect {
+                    url,
+                    takes_credentials,
+                }) => (url, takes_credentials),
+                None => (call.url(&bucket), true),
+            };
+            let mut request = call.request(&url)?;
+            if is_signed {
+                self.service.sign(&mut request, call).await?;
+            }
             let response = self.http.send(request).await?;
             if response.status().is_success() {
+                self.denials.succeeded(call.action, call.subject());
                 return Ok(response);
             }
-            let refusal = Refusal::read(response).await;
-            if !relocated && self.service.relocate(&refusal) {
-                relocated = true;
-            } else if !reloaded
+            let elsewhere = Redirect::of(&response, &url, &bucket);
+            let (head, body) = response.into_parts();
+            let body = match collect(body, MAX_REFUSAL_BYTES).await {
+                // The code that was lost may have been one that asks for another attempt.
+                Err(error) if error.is_transient() => return Err(error),
+                body => body.unwrap_or_default(),
+            };
+            let refusal = Refusal::new(head.status, &head.headers, &body);
+            if is_signed && self.has_adapted(&refusal, adaptations) {
+                continue;
+            }
+            if let Some(elsewhere) = elsewhere.filter(|_| call.action != Action::Write) {
+                redirect = Some(elsewhere?);
+            } else if is_signed
+                && !reloaded
                 && refusal.doubts_credentials()
                 && self.service.reload_credentials().await
             {
                 reloaded = true;
+            } else if is_signed {
+                return Err(self.judge(call, &refusal, self.advice));
             } else {
-                return Err(refusal.into());
+                let advice = "the server redirected to a URL that gets no credentials";
+                return Err(self.judge(call, &refusal, advice));
             }
         }
+        Err(Error::Failed(format!(
+            "the server redirects more than {MAX_DETOURS} times"
+        )))
     }
 
-    fn request(&self, call: &Call<'_>) -> Result<HttpRequest> {
-        let mut url = self.service.url();
-        if !call.key.is_empty() {
-            url.push('/');
-            url.extend(percent_encode(call.key, IN_PATH));
-        } else if url.matches('/').count() == 2 {
-            url.push('/');
+    /// Whether the service has adapted since the count was `before`, to this refusal or another.
+    fn has_adapted(&self, refusal: &Refusal, before: u64) -> bool {
+        let mut adaptations = self.adaptations.lock();
+        if *adaptations == before && self.service.adapt(refusal) {
+            *adaptations += 1;
         }
-        for (index, (name, value)) in call.query.iter().enumerate() {
-            url.extend([if index == 0 { "?" } else { "&" }, name, "="]);
-            url.extend(percent_encode(value, IN_QUERY));
+        *adaptations != before
+    }
+
+    /// Makes a denial transient until it has lasted. Each grace ends before the caller's timeout
+    /// does, so that the reader is told of the denial and not of the timeout.
+    fn judge(&self, call: &Call<'_>, refusal: &Refusal, advice: &str) -> Error {
+        let may_pass = |grace| self.denials.may_pass(call.action, call.subject(), grace);
+        match refusal.error(advice) {
+            Error::Denied(cause) if may_pass(DENIAL_GRACE.min(self.timeout / 2)) => {
+                Error::Unavailable(cause)
+            }
+            // Listings stay merely unavailable, so that what is cached is still served.
+            Error::Unavailable(cause)
+                if call.action == Action::Read
+                    && refusal.rejects_credentials()
+                    && !may_pass(self.timeout.mul_f32(0.9)) =>
+            {
+                Error::Denied(cause)
+            }
+            error => error,
         }
-        let mut request = http::Request::builder()
-            .method(&call.method)
-            .uri(url)
-            .header(header::USER_AGENT, USER_AGENT);
-        for (name, value) in &call.headers {
-            request = request.header(name, value);
-        }
-        let request = request.body(call.body.clone().into());
-        request.map_err(|error| Error::Failed(describe(&error)))
     }
 }
 
@@ -143,95 +289,4 @@ pub async fn collect(mut body: hyper::body::Incoming, limit: usize) -> Result<Ve
 
 pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
-}
-
-pub struct Refusal {
-    status: StatusCode,
-    code: String,
-    /// Where the bucket is, if the server said.
-    pub region: Option<String>,
-}
-
-impl Refusal {
-    async fn read(response: Response) -> Self {
-        let (head, body) = response.into_parts();
-        let body = collect(body, MAX_REFUSAL_BYTES).await.unwrap_or_default();
-        let body = String::from_utf8_lossy(&body);
-        let word = |in_header, element| {
-            let text = header(&head.headers, in_header).or_else(|| xml::first(&body, element));
-            text.filter(|text| is_word(text)).map(String::from)
-        };
-        Self {
-            status: head.status,
-            code: word("x-ms-error-code", "Code").unwrap_or_default(),
-            region: word("x-amz-bucket-region", "Region"),
-        }
-    }
-
-    /// Whether the request may have gone to, or been signed for, the wrong region.
-    pub fn may_be_misdirected(&self) -> bool {
-        matches!(self.status.as_u16(), 301 | 307 | 400)
-    }
-
-    fn doubts_credentials(&self) -> bool {
-        self.status == StatusCode::FORBIDDEN || self.rejects_credentials()
-    }
-
-    /// As against credentials that are accepted but lack a right.
-    fn rejects_credentials(&self) -> bool {
-        self.status == StatusCode::UNAUTHORIZED
-            || matches!(
-                &*self.code,
-                "AuthenticationFailed"
-                    | "AuthenticationRequired"
-                    | "ExpiredToken"
-                    | "InvalidAccessKeyId"
-                    | "InvalidToken"
-                    | "InvalidTokenId"
-                    | "SignatureDoesNotMatch"
-                    | "TokenRefreshRequired"
-            )
-    }
-}
-
-/// Whether `text` is fit for a message or a host name.
-pub fn is_word(text: &str) -> bool {
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_');
-    (1..=64).contains(&text.len()) && text.bytes().all(allowed)
-}
-
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
-        let status = refusal.status.as_u16();
-        let say = |what: &str| match &*refusal.code {
-            "" => format!("{what} (HTTP {status})"),
-            code => format!("{what} (HTTP {status} {code})"),
-        };
-        match (status, &*refusal.code) {
-            // Whoever rotates credentials may not have written the new ones yet.
-            _ if refusal.rejects_credentials() => {
-                Self::Unavailable(say("the credentials are wrong or have expired"))
-            }
-            (_, "RequestTimeTooSkewed") => Self::Unavailable(say("this host's clock is wrong")),
-            (_, "NoSuchBucket" | "ContainerNotFound") => {
-                Self::Failed(say("the bucket does not exist"))
-            }
-            (_, "InvalidObjectState" | "BlobArchived") => {
-                Self::Failed(say("the object is archived"))
-            }
-            (403, _) => Self::Denied(say(
-                "access is denied; check the credentials and their rights",
-            )),
-            (404, _) => Self::NotFound,
-            (412 | 416, _) => Self::Changed,
-            (429 | 503, _) => Self::Throttled(say("the server is too busy")),
-            (408 | 500 | 502 | 504.., _) | (_, "RequestTimeout") => {
-                Self::Unavailable(say("the server failed"))
-            }
-            (300..400, _) => Self::Failed(say(
-                "the server redirects; check the endpoint and the region",
-            )),
-            _ => Self::Failed(say("the server refused the request")),
-        }
-    }
 }

@@ -134,12 +134,12 @@ impl<C: Send + Sync + 'static> Credentials<Provider<C>> {
     }
 
     pub async fn credential(&self) -> Result<Arc<C>> {
-        self.get()
-            .await?
-            .value
-            .get_credential()
-            .await
-            .map_err(not_loaded)
+        let credential = self.get().await?.value.get_credential().await;
+        if credential.is_err() {
+            // A provider may never recover from an error, and its file may have been mended.
+            self.reload().await?;
+        }
+        credential.map_err(not_loaded)
     }
 }
 

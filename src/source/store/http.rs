@@ -1,4 +1,4 @@
-//! A pool of HTTP/1.1 connections to one service, made to be cheap when there are hundreds.
+//! Pools of HTTP/1.1 connections, made to be cheap when there are hundreds.
 
 use crate::source::{Error, Result};
 use futures_util::future::BoxFuture;
@@ -17,10 +17,11 @@ use hyper_util::{
 };
 use object_store::client::HttpRequest;
 use std::{
+    collections::HashMap,
     io,
     net::SocketAddr,
-    path::Path,
-    sync::Arc,
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
     task::{Context, Poll},
     time::Duration,
 };
@@ -35,10 +36,22 @@ const ADDRESS_LIFETIME: Duration = Duration::from_secs(1);
 
 pub type Response = http::Response<Incoming>;
 
-pub struct Http(Box<dyn Fn(HttpRequest) -> ResponseFuture + Send + Sync>);
+type Pool = Box<dyn Fn(HttpRequest) -> ResponseFuture + Send + Sync>;
+
+/// A redirect can lead to any host, so there is a pool for each way of reaching one.
+pub struct Http {
+    tcp: HttpConnector<Resolver>,
+    ca_bundle: Option<PathBuf>,
+    proxies: Matcher,
+    plain: Pool,
+    /// These are made when first needed, because loading certificates takes time and can fail.
+    tls: OnceLock<Result<Pool>>,
+    tls_by_proxy: OnceLock<Result<Pool>>,
+}
 
 impl Http {
-    /// Trusts the certificates in `ca_bundle`, or else the system's.
+    /// Trusts the certificates in `ca_bundle`, or else the system's. Fails if `url` needs
+    /// certificates and there are none.
     pub fn new(url: &str, ca_bundle: Option<&Path>) -> Result<Self> {
         let url: Uri = url
             .parse()
@@ -46,39 +59,64 @@ impl Http {
         let mut tcp = HttpConnector::new_with_resolver(Resolver::default());
         tcp.set_nodelay(true);
         tcp.set_connect_timeout(Some(CONNECT));
-        if url.scheme_str() == Some("http") {
-            return Ok(Self::over(tcp));
-        }
         tcp.enforce_http(false);
-        let tls = HttpsConnectorBuilder::new()
-            .with_tls_config(tls_config(ca_bundle)?)
-            .https_only()
-            .enable_http1();
-        let Some(proxy) = Matcher::from_env().intercept(&url) else {
-            return Ok(Self::over(tls.wrap_connector(tcp)));
+        let http = Self {
+            plain: pool(tcp.clone()),
+            tcp,
+            ca_bundle: ca_bundle.map(Into::into),
+            proxies: Matcher::from_env(),
+            tls: OnceLock::new(),
+            tls_by_proxy: OnceLock::new(),
         };
-        let mut tunnel = Tunnel::new(proxy.uri().clone(), tcp);
-        if let Some(auth) = proxy.basic_auth() {
-            tunnel = tunnel.with_auth(auth.clone());
-        }
-        Ok(Self::over(tls.wrap_connector(tunnel)))
+        http.pool_for(&url).map(drop)?;
+        Ok(http)
     }
 
-    fn over(connector: impl Connect + Clone + Send + Sync + 'static) -> Self {
-        let client = Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE)
-            .http1_max_buf_size(BUFFER_BYTES)
-            .build(connector);
-        Self(Box::new(move |request| client.request(request)))
+    fn pool_for(&self, url: &Uri) -> Result<&Pool> {
+        if url.scheme_str() == Some("http") {
+            return Ok(&self.plain);
+        }
+        let tls = || -> Result<_> {
+            let config = tls_config(self.ca_bundle.as_deref())?;
+            let builder = HttpsConnectorBuilder::new().with_tls_config(config);
+            Ok(builder.https_only().enable_http1())
+        };
+        let made = match self.proxies.intercept(url) {
+            None => self
+                .tls
+                .get_or_init(|| Ok(pool(tls()?.wrap_connector(self.tcp.clone())))),
+            Some(proxy) => self.tls_by_proxy.get_or_init(|| {
+                let mut tunnel = Tunnel::new(proxy.uri().clone(), self.tcp.clone());
+                if let Some(auth) = proxy.basic_auth() {
+                    tunnel = tunnel.with_auth(auth.clone());
+                }
+                Ok(pool(tls()?.wrap_connector(tunnel)))
+            }),
+        };
+        made.as_ref().map_err(Error::clone)
     }
 
     pub async fn send(&self, request: HttpRequest) -> Result<Response> {
-        (self.0)(request).await.map_err(|error| {
-            let cause = std::error::Error::source(&error).unwrap_or(&error);
-            unavailable(cause)
-        })
+        self.pool_for(request.uri())?(request)
+            .await
+            .map_err(|error| {
+                let cause = describe(std::error::Error::source(&error).unwrap_or(&error));
+                // This is how rustls describes an answer in plain HTTP.
+                Error::Unavailable(match cause.contains("InvalidContentType") {
+                    true => "the server does not speak TLS; try http:// for the endpoint".into(),
+                    false => cause,
+                })
+            })
     }
+}
+
+fn pool(connector: impl Connect + Clone + Send + Sync + 'static) -> Pool {
+    let client = Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .pool_idle_timeout(IDLE)
+        .http1_max_buf_size(BUFFER_BYTES)
+        .build(connector);
+    Box::new(move |request| client.request(request))
 }
 
 fn tls_config(ca_bundle: Option<&Path>) -> Result<rustls::ClientConfig> {
@@ -151,10 +189,9 @@ pub fn describe(error: &dyn std::error::Error) -> String {
 
 /// Looks a host up once for a burst of connections, and spreads them over its addresses.
 #[derive(Clone, Default)]
-struct Resolver(Arc<Mutex<Option<Resolved>>>);
+struct Resolver(Arc<Mutex<HashMap<Name, Resolved>>>);
 
 struct Resolved {
-    host: Name,
     at: Instant,
     addresses: std::result::Result<Vec<SocketAddr>, String>,
 }
@@ -169,28 +206,23 @@ impl tower_service::Service<Name> for Resolver {
     }
 
     fn call(&mut self, host: Name) -> Self::Future {
-        let latest = self.0.clone();
+        let known = self.0.clone();
         Box::pin(async move {
-            let mut latest = latest.lock().await;
-            let resolved = match latest.take() {
-                Some(known) if known.host == host && known.at.elapsed() < ADDRESS_LIFETIME => known,
-                _ => {
-                    let found = tokio::net::lookup_host((host.as_str(), 0)).await;
-                    let addresses = found
-                        .map(Vec::from_iter)
-                        .map_err(|error| format!("{host}: {error}"));
-                    Resolved {
-                        host,
-                        at: Instant::now(),
-                        addresses,
-                    }
-                }
-            };
-            let mut addresses = latest
-                .insert(resolved)
-                .addresses
-                .clone()
-                .map_err(io::Error::other)?;
+            let mut known = known.lock().await;
+            known.retain(|_, resolved| resolved.at.elapsed() < ADDRESS_LIFETIME);
+            if !known.contains_key(&host) {
+                // Every name under `localhost` is the loopback (RFC 6761), which not every C library
+                // knows. A bucket in the host name of a local endpoint makes such a name.
+                let is_local = host.as_str().ends_with(".localhost");
+                let name = if is_local { "localhost" } else { host.as_str() };
+                let found = tokio::net::lookup_host((name, 0)).await;
+                let addresses = found
+                    .map(Vec::from_iter)
+                    .map_err(|error| format!("{host}: {error}"));
+                let at = Instant::now();
+                known.insert(host.clone(), Resolved { at, addresses });
+            }
+            let mut addresses = known[&host].addresses.clone().map_err(io::Error::other)?;
             // The first address says which family the system prefers.
             let prefers_v4 = addresses.first().is_some_and(SocketAddr::is_ipv4);
             fastrand::shuffle(&mut addresses);

@@ -1,46 +1,59 @@
 //! A prefix of a bucket as a source: its keys as directories and files.
 //!
-//! Requests are made here and only signed by `object_store`, whose own listings and paths cannot
-//! carry every key.
+//! The clouds' libraries supply endpoints, credentials and signatures. The requests are made here,
+//! because `object_store` cannot carry every key and the AWS SDK takes much more CPU for each.
 
 mod azure;
 mod client;
 mod credentials;
-mod dialect;
+mod denials;
+pub(super) mod dialect;
 mod gcs;
 mod http;
+mod list;
 mod raw;
 mod read;
+mod redirect;
+pub(super) mod refusal;
+mod response;
 mod s3;
 mod version;
-mod xml;
+pub(super) mod xml;
 
 use super::{
-    Access, Attrs, Backend, Bucket, Cursor, Entry, Error, Kind, Page, Result, Version, check_path,
-    is_name,
+    Access, Attrs, Backend, Bucket, Cursor, Error, Page, Result, Version, buffers::Buffers,
+    check_path,
 };
 use bytes::Bytes;
-use client::{Call, Client};
+use client::{Action, Call, Client};
+use dialect::Dialect;
 use futures_util::stream::BoxStream;
+use list::Position;
 use moka::sync::Cache;
 use std::{
     ops::Range,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
 const MAX_KEY_BYTES: usize = 1024;
-const MAX_PAGE_BYTES: usize = 64 << 20;
 const MAX_OLD_VERSIONS: u64 = 1024;
+const MAX_ENCODED_OBJECTS: u64 = 1024;
 
 pub struct Store {
     name: String,
     /// Empty, or ends with `/`.
     prefix: Vec<u8>,
     client: Client,
+    /// The index of the first of the dialect's forms of listing that the server knows.
+    list_form: AtomicUsize,
     /// Whether a listing has shown versions that headers show too. Some servers list no ETags.
     headers_suffice: AtomicBool,
     /// The ids of versions that were replaced while they were being read.
     old_versions: Cache<(Vec<u8>, Version), String>,
+    /// For each object that the dialect's first encoding did not suit, the index of one that did.
+    encodings: Cache<Vec<u8>, usize>,
+    /// Bounds the bytes that are held back until their body has been measured.
+    held: Buffers,
 }
 
 impl Store {
@@ -49,10 +62,17 @@ impl Store {
         Ok(Self {
             name: bucket.to_string(),
             prefix: as_prefix(bucket.prefix.clone().into()),
+            list_form: AtomicUsize::new(0),
             headers_suffice: AtomicBool::new(!client.service.dialect().may_omit_etags),
             old_versions: Cache::new(MAX_OLD_VERSIONS),
+            encodings: Cache::new(MAX_ENCODED_OBJECTS),
+            held: Buffers::new(read::ALL_HELD_BYTES),
             client,
         })
+    }
+
+    fn dialect(&self) -> &'static Dialect {
+        self.client.service.dialect()
     }
 
     fn key(&self, path: &[u8]) -> Result<Vec<u8>> {
@@ -63,82 +83,38 @@ impl Store {
             .ok_or(Error::NotFound)
     }
 
-    /// One page of the keys that begin with `prefix`, up to their next `/`.
-    async fn objects(
-        &self,
-        kind: &[(&str, &str)],
-        prefix: &[u8],
-        more: Option<(&str, &[u8])>,
-    ) -> Result<xml::Objects> {
-        let kind = kind.iter().map(|(name, value)| (*name, value.as_bytes()));
-        let query = kind
-            .chain([("delimiter", &b"/"[..]), ("prefix", prefix)])
-            .chain(more);
-        let call = Call {
-            query: query.collect(),
-            ..Call::default()
-        };
-        let response = self.client.send(&call).await.map_err(|error| match error {
-            Error::NotFound | Error::Changed => {
-                Error::Failed("the server knows no such bucket".into())
-            }
-            other => other,
-        })?;
-        let document = client::collect(response.into_body(), MAX_PAGE_BYTES).await?;
-        let page = xml::parse(&document, self.client.service.dialect())?;
-        let is_file = |object: &&xml::Object| object.attrs.kind == Kind::File;
-        if let Some(file) = page.objects.iter().find(is_file)
-            && version::is_in_headers(&file.attrs.version)
-        {
-            self.headers_suffice.store(true, Relaxed);
-        }
-        Ok(page)
-    }
-
-    /// The first keys that begin with `prefix`. A page can be empty and yet not the last.
-    async fn first_objects(&self, prefix: &[u8]) -> Result<Vec<xml::Object>> {
-        let dialect = self.client.service.dialect();
-        // Two, so that a server which leaves out a directory's own marker still shows a key.
-        let few = [dialect.list, &[(dialect.page_size, "2")]].concat();
-        let mut page = self.objects(&few, prefix, None).await?;
-        while page.objects.is_empty()
-            && let Some(token) = page.token
-        {
-            page = self
-                .objects(
-                    dialect.list,
-                    prefix,
-                    Some((dialect.token, token.as_bytes())),
-                )
-                .await?;
-        }
-        Ok(page.objects)
-    }
-
     async fn is_directory(&self, key: &[u8]) -> Result<bool> {
-        Ok(key.len() < MAX_KEY_BYTES
-            && !self.first_objects(&as_prefix(key.into())).await?.is_empty())
+        Ok(key.len() < MAX_KEY_BYTES && self.has_keys(&as_prefix(key.into())).await?)
     }
 
     /// An object's attributes as its directory's listing has them.
     async fn listed(&self, key: &[u8]) -> Result<Attrs> {
-        let object = self
-            .first_objects(key)
-            .await?
-            .into_iter()
-            .find(|object| object.key == key);
+        let prefix = match self.dialect().lists_only_directories {
+            true => &key[..memchr::memrchr(b'/', key).map_or(0, |slash| slash + 1)],
+            false => key,
+        };
+        let is_it = |object: &xml::Object| object.key == key;
+        let page = self.objects(prefix, Position::Peek).await?;
+        // In byte order it would have come first. In another it can be anywhere, so a HEAD says
+        // whether the other pages are worth reading.
+        if page.token.is_some()
+            && !page.objects.iter().any(is_it)
+            && let Err(Error::NotFound) = self.head(key).await
+        {
+            return Err(Error::NotFound);
+        }
+        let object = self.search(prefix, page, is_it).await?;
         object.map(|object| object.attrs).ok_or(Error::NotFound)
+    }
+
+    async fn head(&self, key: &[u8]) -> Result<Option<Attrs>> {
+        let response = self.client.send(&Call::new(Action::Stat, key)).await?;
+        Ok(response::attrs_in(response.headers(), self.dialect()))
     }
 
     async fn object(&self, key: &[u8]) -> Result<Attrs> {
         if self.headers_suffice.load(Relaxed) {
-            let call = Call {
-                method: ::http::Method::HEAD,
-                key,
-                ..Call::default()
-            };
-            let response = self.client.send(&call).await;
-            match response.map(|response| self.described(response.headers())) {
+            match self.head(key).await {
                 Ok(Some(attrs)) => return Ok(attrs),
                 // An object that may not be read is still there, and a listing says why not.
                 Ok(None) | Err(Error::Denied(_) | Error::Failed(_)) => {}
@@ -174,11 +150,14 @@ impl Backend for Store {
     }
 
     fn seeks(&self) -> bool {
-        self.client.service.dialect().start_after.is_some()
+        self.dialect()
+            .list
+            .iter()
+            .all(|form| form.start_after.is_some())
     }
 
     async fn check(&self) -> Result<()> {
-        if self.first_objects(&self.prefix).await?.is_empty() && !self.prefix.is_empty() {
+        if !self.has_keys(&self.prefix).await? && !self.prefix.is_empty() {
             return Err(Error::Failed(
                 "the bucket has no objects under that prefix".into(),
             ));
@@ -186,47 +165,27 @@ impl Backend for Store {
         Ok(())
     }
 
+    /// A shared cache would hold in the clear what the bucket holds under its owner's key.
+    async fn is_public(&self, _path: &[u8], _version: &Version) -> bool {
+        !self.client.service.has_customer_key()
+    }
+
     async fn list(&self, dir: &[u8], from: Cursor) -> Result<Page> {
-        let dialect = self.client.service.dialect();
         let prefix = as_prefix(self.key(dir)?);
         let after;
         let position = match &from {
-            Cursor::Start => None,
-            Cursor::Token(token) => Some((dialect.token, token.as_bytes())),
+            Cursor::Start => Position::Start,
+            Cursor::Token(token) => Position::Token(token),
             Cursor::After(name) => {
                 after = [&prefix, name.as_bytes()].concat();
-                dialect.start_after.map(|parameter| (parameter, &after[..]))
+                Position::After(&after)
             }
         };
-        let listed = self.objects(dialect.list, &prefix, position).await?;
-        if matches!(&from, Cursor::Token(token) if listed.token.as_ref() == Some(token)) {
-            return Err(Error::Failed(
-                "the server repeats one page of a listing".into(),
-            ));
-        }
-        let mut page = Page {
+        let listed = self.objects(&prefix, position).await?;
+        Ok(Page {
             next: listed.token.map(Cursor::Token),
-            ..Page::default()
-        };
-        for xml::Object { key, attrs, .. } in listed.objects {
-            let (name, attrs) = match key.strip_prefix(&prefix[..]) {
-                // This directory's own marker.
-                Some([]) => continue,
-                Some([name @ .., b'/']) => (name, version::directory()),
-                Some(name) => (name, attrs),
-                None => (&[][..], attrs),
-            };
-            if is_name(name) {
-                page.entries.push(&Entry {
-                    name,
-                    kind: attrs.kind,
-                    attrs: Some(attrs),
-                });
-            } else {
-                page.skipped.push(String::from_utf8_lossy(&key).into());
-            }
-        }
-        Ok(page)
+            ..list::entries(&prefix, listed.objects)
+        })
     }
 
     async fn stat(&self, path: &[u8]) -> Result<Attrs> {

@@ -2,12 +2,11 @@
 
 use super::{
     Store,
-    client::{Call, collect},
-    read::extent,
+    client::{Action, Call, collect, header},
+    response::content_range,
 };
 use crate::source::{Error, Result};
 use bytes::Bytes;
-use http::{Method, header};
 use std::ops::Range;
 
 /// Room for a whole entry, should the server ignore the range.
@@ -16,21 +15,17 @@ const MAX_OBJECT_BYTES: usize = 2 << 20;
 impl Store {
     /// What the object has of `range`, unchecked, if it exists.
     pub async fn get_raw(&self, name: &str, range: Range<u64>) -> Result<Option<Vec<u8>>> {
-        let call = Call {
-            key: &self.key(name.as_bytes())?,
-            headers: vec![(
-                header::RANGE,
-                format!("bytes={}-{}", range.start, range.end - 1),
-            )],
-            ..Call::default()
-        };
+        let key = self.key(name.as_bytes())?;
+        let mut call = Call::new(Action::Read, &key);
+        call.set_range(&range);
         let response = match self.client.send(&call).await {
             Err(Error::NotFound) => return Ok(None),
             // It ends before the range starts.
             Err(Error::Changed) => return Ok(Some(Vec::new())),
             response => response?,
         };
-        let start = extent(response.status(), response.headers()).map_or(0, |(start, _)| start);
+        let sent = header(response.headers(), "content-range").and_then(content_range);
+        let start = sent.map_or(0, |(sent, _)| sent.start);
         let mut bytes = collect(response.into_body(), MAX_OBJECT_BYTES).await?;
         bytes.truncate(range.end.saturating_sub(start) as usize);
         bytes.drain(..bytes.len().min(range.start.saturating_sub(start) as usize));
@@ -39,11 +34,10 @@ impl Store {
     }
 
     pub async fn put_raw(&self, name: &str, body: Bytes) -> Result<()> {
+        let key = self.key(name.as_bytes())?;
         let call = Call {
-            method: Method::PUT,
-            key: &self.key(name.as_bytes())?,
             body,
-            ..Call::default()
+            ..Call::new(Action::Write, &key)
         };
         self.client.send(&call).await.map(drop)
     }

@@ -1,22 +1,39 @@
 //! Fetches a range of one version of an object.
 //!
-//! The request asks for that version and that range, but servers ignore either. So only what the
-//! response says about itself is believed.
+//! The request asks for that version and that range, but servers ignore either, and some recode the
+//! object. No byte is handed on until the response has shown the right version, range and length.
 
 use super::{
     Store,
-    client::{Call, header},
-    http::unavailable,
+    client::{Action, Call},
+    http::Response,
+    list::Position,
+    response,
     version::{self, Stamp},
 };
-use crate::source::{Attrs, Error, Result, Version};
+use crate::source::{Attrs, Error, Result};
 use bytes::Bytes;
-use futures_util::{StreamExt, stream::BoxStream};
-use http::{HeaderMap, StatusCode, header as name};
-use http_body_util::BodyExt;
+use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+use http::header;
 use std::ops::Range;
 
+/// The most that one read holds back from a body of undeclared length. The caller asks again for
+/// the rest.
+const MAX_HELD_BYTES: u64 = 8 << 20;
+/// The most that all such reads hold back together.
+pub const ALL_HELD_BYTES: usize = 16 << 20;
+
 type Body = BoxStream<'static, Result<Bytes>>;
+
+/// What one read asks for.
+#[derive(Clone, Copy)]
+struct Wanted<'a> {
+    key: &'a [u8],
+    attrs: &'a Attrs,
+    range: &'a Range<u64>,
+    /// The version's id, once it is no longer the current one.
+    old_id: Option<&'a str>,
+}
 
 impl Store {
     pub(super) async fn read_version(
@@ -25,25 +42,34 @@ impl Store {
         attrs: &Attrs,
         range: Range<u64>,
     ) -> Result<Body> {
-        match self.get(&key, attrs, None, &range).await {
-            Err(Error::Changed) if !self.client.service.dialect().list_versions.is_empty() => {}
+        let wanted = Wanted {
+            key: &key,
+            attrs,
+            range: &range,
+            old_id: None,
+        };
+        match self.get(wanted).await {
+            Err(Error::Changed) => {}
             current => return current,
         }
-        let wanted = (key, attrs.version.clone());
-        let id = match self.old_versions.get(&wanted) {
+        let replaced = (key.clone(), attrs.version.clone());
+        let id = match self.old_versions.get(&replaced) {
             Some(id) => id,
-            None => self.find_old_version(&wanted.0, attrs).await?,
+            None => self.find_old_version(&key, attrs).await?,
         };
-        self.old_versions.insert(wanted.clone(), id.clone());
-        match self.get(&wanted.0, attrs, Some(&id), &range).await {
+        self.old_versions.insert(replaced, id.clone());
+        let old_id = Some(&*id);
+        match self.get(Wanted { old_id, ..wanted }).await {
             Err(error) if !error.is_transient() => Err(Error::Changed),
             old => old,
         }
     }
 
     async fn find_old_version(&self, key: &[u8], attrs: &Attrs) -> Result<String> {
+        let form = self.dialect().list_versions.as_ref();
+        let form = form.ok_or(Error::Changed)?;
         let versions = match self
-            .objects(self.client.service.dialect().list_versions, key, None)
+            .page(Action::ListVersions, form, key, Position::Start)
             .await
         {
             Ok(page) => page.objects,
@@ -57,84 +83,100 @@ impl Store {
         old.and_then(|old| old.version_id).ok_or(Error::Changed)
     }
 
-    async fn get(
-        &self,
-        key: &[u8],
-        attrs: &Attrs,
-        id: Option<&str>,
-        range: &Range<u64>,
-    ) -> Result<Body> {
-        let mut call = Call {
+    /// Accepts one encoding after another until the object comes as it is stored. No single one
+    /// does for all: a server may expand what is stored as gzip, and compress what is not.
+    async fn get(&self, wanted: Wanted<'_>) -> Result<Body> {
+        let encodings = self.dialect().encodings;
+        let first = self.encodings.get(wanted.key).unwrap_or(0);
+        for index in (first..encodings.len()).chain(0..first) {
+            let response = self.request(wanted, encodings[index]).await?;
+            self.check_version(&response, wanted).await?;
+            if let Some(body) = self.checked_body(response, wanted).await? {
+                if index != first {
+                    self.encodings.insert(wanted.key.into(), index);
+                }
+                return Ok(body);
+            }
+        }
+        // On some servers an object can change its size and keep its ETag.
+        self.check_listed(wanted).await?;
+        Err(Error::Failed(format!(
+            "the server lists the object with {} bytes, but sends another length; \
+             something on the way may be expanding or compressing it",
+            wanted.attrs.size
+        )))
+    }
+
+    async fn request(&self, wanted: Wanted<'_>, encoding: &'static str) -> Result<Response> {
+        let Wanted {
             key,
-            ..Call::default()
+            attrs,
+            range,
+            old_id,
+        } = wanted;
+        let mut call = Call {
+            encoding,
+            ..Call::new(old_id.map_or(Action::Read, |_| Action::ReadVersion), key)
         };
         if *range != (0..attrs.size) {
-            call.headers.push((
-                name::RANGE,
-                format!("bytes={}-{}", range.start, range.end.saturating_sub(1)),
-            ));
+            call.set_range(range);
         }
-        let mut id = id.map(String::from);
+        let mut id = old_id.map(String::from);
         match version::stamp(&attrs.version).ok_or(Error::Changed)? {
-            Stamp::ETag(etag) => call.headers.push((name::IF_MATCH, etag)),
+            Stamp::ETag(etag) => call.headers.push((header::IF_MATCH, etag)),
             Stamp::Generation(generation) => id = Some(generation.to_string()),
             Stamp::Modified(_) => {}
         }
-        call.query.extend(
-            id.as_ref()
-                .map(|id| (self.client.service.dialect().version_id, id.as_bytes())),
-        );
-        let response = self.client.send(&call).await.map_err(gone_is_changed)?;
+        let parameter = self.dialect().version_id;
+        call.query
+            .extend(id.as_ref().map(|id| (parameter, id.as_bytes())));
+        let mut response = self.client.send(&call).await;
+        // S3 refuses an object that needs the customer's key without it, and any other with it.
+        if matches!(response, Err(Error::Failed(_))) && self.client.service.has_customer_key() {
+            call.with_customer_key = true;
+            response = self.client.send(&call).await;
+        }
+        response.map_err(gone_is_changed)
+    }
 
-        let headers = response.headers();
-        let (start, size) = extent(response.status(), headers)
-            .filter(|(start, _)| *start <= range.start)
-            .ok_or_else(|| {
-                Error::Unavailable("the server sent another range than was asked for".into())
-            })?;
-        let same = match self
-            .version_in(headers)
-            .filter(|_| version::is_in_headers(&attrs.version))
-        {
-            Some(sent) => sent == attrs.version,
+    async fn check_version(&self, response: &Response, wanted: Wanted<'_>) -> Result<()> {
+        let version = &wanted.attrs.version;
+        let sent = response::version_in(response.headers(), self.dialect());
+        match sent.filter(|_| version::is_in_headers(version)) {
+            Some(sent) if sent == *version => Ok(()),
+            Some(_) => Err(Error::Changed),
             // What is current after the response began was current when it began.
-            None => is_same(&self.listed(key).await.map_err(gone_is_changed)?, attrs),
+            None => self.check_listed(wanted).await,
+        }
+    }
+
+    async fn check_listed(&self, wanted: Wanted<'_>) -> Result<()> {
+        let current = self.listed(wanted.key).await.map_err(gone_is_changed)?;
+        is_same(&current, wanted.attrs)
+            .then_some(())
+            .ok_or(Error::Changed)
+    }
+
+    /// The wanted bytes, or the first of them. Nothing if the body is not of the object as stored.
+    async fn checked_body(&self, response: Response, wanted: Wanted<'_>) -> Result<Option<Body>> {
+        let Some(extent) = response::extent(&response, wanted.attrs.size) else {
+            return Ok(None);
         };
-        if !same || size.is_some_and(|size| size != attrs.size) {
-            return Err(Error::Changed);
+        let range = wanted.range;
+        if !extent.contains(&range.start) {
+            return Err(Error::Unavailable(
+                "the server sent another range than was asked for".into(),
+            ));
         }
-
-        let (mut unwanted, mut wanted) = (range.start - start, range.end - range.start);
-        let chunks = response.into_body().into_data_stream().map(move |chunk| {
-            let chunk = chunk.map_err(|error| unavailable(&error))?;
-            let skip = unwanted.min(chunk.len() as u64);
-            let take = wanted.min(chunk.len() as u64 - skip);
-            (unwanted, wanted) = (unwanted - skip, wanted - take);
-            // An empty chunk still shows that the transfer is alive.
-            Ok(chunk.slice(skip as usize..(skip + take) as usize))
-        });
-        Ok(chunks.boxed())
-    }
-
-    fn version_in(&self, headers: &HeaderMap) -> Option<Version> {
-        let generation = header(headers, "x-goog-generation")
-            .filter(|_| self.client.service.dialect().generations);
-        generation
-            .and_then(version::from_generation)
-            .or_else(|| version::from_etag(header(headers, "etag")?))
-    }
-
-    /// The attributes in the answer to a HEAD, if it has them all.
-    pub(super) fn described(&self, headers: &HeaderMap) -> Option<Attrs> {
-        if header(headers, "x-ms-resource-type") == Some("directory") {
-            return Some(version::directory());
+        let part = range.start - extent.start..range.end.min(extent.end) - extent.start;
+        if response::declared_length(&response).is_some() {
+            let chunks = response::slice(response.into_body(), part);
+            return Ok(Some(chunks.map_ok(|(bytes, _)| bytes).boxed()));
         }
-        let modified = version::parse_time(header(headers, "last-modified")?);
-        Some(version::file(
-            length(headers)?,
-            modified,
-            self.version_in(headers)?,
-        ))
+        let part = part.start..part.end.min(part.start + MAX_HELD_BYTES);
+        let share = self.held.share(part.end - part.start).await;
+        let bytes = response::measure(response, part, extent.end - extent.start).await?;
+        Ok(bytes.map(|bytes| stream::iter([Ok(share.hold(bytes))]).boxed()))
     }
 }
 
@@ -147,25 +189,4 @@ fn gone_is_changed(error: Error) -> Error {
         Error::NotFound => Error::Changed,
         other => other,
     }
-}
-
-/// Where in the object the body starts, and the object's size if the response gives it.
-pub(super) fn extent(status: StatusCode, headers: &HeaderMap) -> Option<(u64, Option<u64>)> {
-    match header(headers, "content-range") {
-        Some(range) => {
-            let (start, rest) = range.strip_prefix("bytes ")?.split_once('-')?;
-            Some((start.parse().ok()?, rest.split_once('/')?.1.parse().ok()))
-        }
-        None => (status == StatusCode::OK).then(|| (0, length(headers))),
-    }
-}
-
-fn length(headers: &HeaderMap) -> Option<u64> {
-    let stored = header(headers, "x-goog-stored-content-length");
-    stored
-        .or_else(|| header(headers, "content-length"))?
-        .parse::<i64>()
-        .ok()?
-        .try_into()
-        .ok()
 }

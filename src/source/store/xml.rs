@@ -3,11 +3,18 @@
 //! Keys come back byte for byte. A document that is cut short, or is no listing, is an error and
 //! never a short directory.
 
-use super::{dialect::Dialect, version};
-use crate::source::{Attrs, Error, Result};
+use super::{
+    dialect::{Dialect, Paging},
+    version,
+};
+use crate::source::{Attrs, Error, Kind, Result};
 use percent_encoding::percent_decode;
 use quick_xml::{Reader, escape::unescape, events::Event};
 use std::borrow::Cow;
+
+/// The elements that hold an object, and those that hold a common prefix.
+const OBJECTS: [&str; 3] = ["Contents", "Version", "Blob"];
+const PREFIXES: [&str; 2] = ["CommonPrefixes", "BlobPrefix"];
 
 #[derive(Debug, Default)]
 pub struct Objects {
@@ -65,19 +72,79 @@ impl Fields<'_> {
     }
 }
 
-pub fn parse(document: &[u8], dialect: &Dialect) -> Result<Objects> {
-    let parsed = str::from_utf8(document)
-        .ok()
-        .and_then(|text| read(text, dialect));
-    parsed.ok_or_else(|| Error::Unavailable("the server's answer is not a bucket's listing".into()))
+/// What a document says beside its entries.
+#[derive(Default)]
+struct Envelope {
+    is_truncated: Option<bool>,
+    max_keys: Option<usize>,
+    is_url_encoded: bool,
+    /// Only the first page of an object's versions is ever read.
+    is_of_versions: bool,
 }
 
-fn read(document: &str, dialect: &Dialect) -> Option<Objects> {
+pub fn parse(document: &[u8], dialect: &Dialect, paging: Paging) -> Result<Objects> {
+    let parsed = str::from_utf8(document)
+        .ok()
+        .and_then(|text| read(text, dialect, paging));
+    let (mut page, envelope) = parsed.ok_or_else(|| {
+        Error::Unavailable("the server's answer is not a bucket's listing".into())
+    })?;
+    // A server may ignore the request to encode, and may say which it did after the keys.
+    if envelope.is_url_encoded {
+        page.objects
+            .iter_mut()
+            .for_each(|it| url_decode(&mut it.key));
+        if let Some(marker) = page.token.as_mut().filter(|_| paging == Paging::KeyMarker) {
+            let mut key = marker.clone().into_bytes();
+            url_decode(&mut key);
+            *marker = String::from_utf8_lossy(&key).into();
+        }
+    }
+    // A full page that does not say whether it is the last may not be.
+    let is_full = envelope
+        .max_keys
+        .is_some_and(|most| page.objects.len() >= most.max(1));
+    let has_more = envelope
+        .is_truncated
+        .unwrap_or(is_full || page.token.is_some());
+    if !has_more || envelope.is_of_versions {
+        page.token = None;
+    } else if page.token.is_none() {
+        let marker = last_key(&page.objects).filter(|_| paging == Paging::KeyMarker);
+        page.token = Some(marker.ok_or_else(|| {
+            Error::Failed("the server cuts a listing short, and gives no way to go on".into())
+        })?);
+    }
+    Ok(page)
+}
+
+/// A key to go on from that skips nothing. Files and common prefixes are listed apart, so the
+/// document does not show which of the two came last.
+fn last_key(objects: &[Object]) -> Option<String> {
+    let last = |kind| objects.iter().rfind(|object| object.attrs.kind == kind);
+    let candidates = [Kind::File, Kind::Directory].into_iter().filter_map(last);
+    let key = candidates.map(|object| &object.key).min()?;
+    String::from_utf8(key.clone()).ok()
+}
+
+fn url_decode(key: &mut Vec<u8>) {
+    key.iter_mut()
+        .filter(|byte| **byte == b'+')
+        .for_each(|byte| *byte = b' ');
+    if let Cow::Owned(decoded) = percent_decode(key).into() {
+        *key = decoded;
+    }
+}
+
+fn read(document: &str, dialect: &Dialect, paging: Paging) -> Option<(Objects, Envelope)> {
     // Azure sends a byte order mark, which the reader's positions would leave out.
     let document = document.trim_start_matches('\u{feff}');
     let mut reader = Reader::from_str(document);
-    let (mut page, mut fields) = (Objects::default(), Fields::default());
-    let (mut truncated, mut encoded) = (None, false);
+    let (mut page, mut envelope, mut fields) = <(Objects, Envelope, Fields)>::default();
+    let token_element = match paging {
+        Paging::ContinuationToken => "NextContinuationToken",
+        Paging::OpaqueMarker | Paging::KeyMarker => "NextMarker",
+    };
     // Where the text of the innermost open element starts.
     let mut start = 0;
     loop {
@@ -85,6 +152,10 @@ fn read(document: &str, dialect: &Dialect) -> Option<Objects> {
         let element = match reader.read_event().ok()? {
             Event::End(element) => element,
             Event::Start(element) => {
+                let name = element.local_name();
+                if OBJECTS.contains(&name.as_ref()) || PREFIXES.contains(&name.as_ref()) {
+                    fields = Fields::default();
+                }
                 fields.key_is_encoded |= element.attributes_raw().contains("Encoded=\"true\"");
                 start = reader.buffer_position() as usize;
                 continue;
@@ -102,34 +173,31 @@ fn read(document: &str, dialect: &Dialect) -> Option<Objects> {
             "Generation" if dialect.generations => fields.generation = inner,
             "ResourceType" => fields.is_directory = inner == "directory",
             "VersionId" => fields.version_id = Some(inner),
-            "Contents" | "Version" | "Blob" => page
-                .objects
-                .push(std::mem::take(&mut fields).object(false)?),
-            "CommonPrefixes" | "BlobPrefix" => {
-                page.objects.push(std::mem::take(&mut fields).object(true)?)
+            name if OBJECTS.contains(&name) || PREFIXES.contains(&name) => {
+                let object = std::mem::take(&mut fields).object(PREFIXES.contains(&name))?;
+                page.objects.push(object);
             }
-            "NextContinuationToken" if !inner.is_empty() => page.token = Some(text(inner)?.into()),
-            "NextMarker" if dialect.token == "marker" && !inner.is_empty() => {
+            name if name == token_element && !inner.is_empty() => {
                 page.token = Some(text(inner)?.into())
             }
-            "IsTruncated" => truncated = Some(inner.trim() == "true"),
-            "EncodingType" => encoded = inner == "url",
-            "ListBucketResult" if truncated == Some(true) && page.token.is_none() => return None,
-            "ListBucketResult" | "ListVersionsResult" | "EnumerationResults" => break,
+            "IsTruncated" => {
+                envelope.is_truncated = match &*inner.trim().to_ascii_lowercase() {
+                    "true" | "1" => Some(true),
+                    "false" | "0" => Some(false),
+                    _ => None,
+                }
+            }
+            "MaxKeys" => envelope.max_keys = inner.trim().parse().ok(),
+            "EncodingType" => envelope.is_url_encoded = inner == "url",
+            "ListVersionsResult" => {
+                envelope.is_of_versions = true;
+                break;
+            }
+            "ListBucketResult" | "EnumerationResults" => break,
             _ => {}
         }
     }
-    page.token.take_if(|_| truncated == Some(false));
-    // A server may ignore the request to encode, and may say which it did after the keys.
-    for Object { key, .. } in page.objects.iter_mut().filter(|_| encoded) {
-        key.iter_mut()
-            .filter(|byte| **byte == b'+')
-            .for_each(|byte| *byte = b' ');
-        if let Cow::Owned(decoded) = percent_decode(key).into() {
-            *key = decoded;
-        }
-    }
-    Some(page)
+    Some((page, envelope))
 }
 
 fn text(raw: &str) -> Option<Cow<'_, str>> {
@@ -150,7 +218,11 @@ mod tests {
     use super::*;
 
     fn parse(document: &[u8]) -> Result<Objects> {
-        super::parse(document, &crate::source::store::dialect::S3)
+        super::parse(
+            document,
+            &crate::source::store::dialect::S3,
+            Paging::ContinuationToken,
+        )
     }
 
     fn listing(key: &str, rest: &str) -> String {
@@ -183,5 +255,8 @@ mod tests {
         assert!((0..whole.len()).all(|cut| parse(&whole.as_bytes()[..cut]).is_err()));
         assert!(parse(b"<html><body>Sign in</body></html>").is_err());
         assert!(parse(listing("a", "<IsTruncated>true</IsTruncated>").as_bytes()).is_err());
+        assert!(parse(listing("a", "<IsTruncated>True</IsTruncated>").as_bytes()).is_err());
+        assert!(parse(listing("a", "<MaxKeys>1</MaxKeys>").as_bytes()).is_err());
+        assert!(parse(whole.replace("<Key>a</Key>", "").as_bytes()).is_err());
     }
 }

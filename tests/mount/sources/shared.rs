@@ -246,6 +246,7 @@ async fn a_shared_cache_within_the_source_is_refused() {
 fn daemons_share_one_copy_with_the_stores_own_credentials_and_outlive_it() {
     let series = Series::new(60, 114_660);
     let (source, store) = (testbed_with(&series), Testbed::start().unwrap());
+    store.issue_key("STOREKEY", "s");
     store.require_access_key("STOREKEY");
     let mount = |_| {
         let mut mount = Mount::prepare_s3(&source, "", &["--shared-cache-profile", "store"]);
