@@ -3,6 +3,7 @@
 //! Disk formats check themselves, so their targets change a real file and then mend its checksums.
 //! Otherwise no input would get past the first check.
 
+mod servers;
 mod world;
 
 use aicache::{
@@ -20,11 +21,14 @@ use world::{DISK_BYTES, MemoryDisk, with_vfs};
 
 pub type Target = fn(&[u8]);
 
-pub const ALL: [(&str, Target); 4] = [
+pub const ALL: [(&str, Target); 7] = [
     ("control", control),
     ("index", index),
+    ("listing", servers::listing),
     ("names", names),
+    ("nfs4_acl", servers::nfs4_acl),
     ("order_file", order_file),
+    ("refusal", servers::refusal),
 ];
 
 /// Flips the bits of `bytes` that are set in `mask`, which may also lengthen it.
