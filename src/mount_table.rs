@@ -65,6 +65,23 @@ impl Table {
     }
 }
 
+/// The mount points that /etc/fstab names.
+pub fn fstab_points() -> Vec<PathBuf> {
+    let text = std::fs::read("/etc/fstab").unwrap_or_default();
+    let point = |line: &[u8]| {
+        let mut fields = line
+            .split(u8::is_ascii_whitespace)
+            .filter(|it| !it.is_empty());
+        fields.next().filter(|source| !source.starts_with(b"#"))?;
+        let point = PathBuf::from(unescape(fields.next()?));
+        // No link is followed, since any of these filesystems may be hung.
+        point.is_absolute().then_some(point)
+    };
+    text.split(|&byte| byte == b'\n')
+        .filter_map(point)
+        .collect()
+}
+
 fn parse_line(line: &[u8]) -> Option<Entry> {
     let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
     let separator = fields.iter().position(|&field| field == b"-")?;

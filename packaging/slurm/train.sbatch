@@ -12,7 +12,9 @@ set -euo pipefail
 source=$1
 shift
 
-export DATA=/tmp/aicache-job-$SLURM_JOB_ID
+# Another user could take a name that can be foreseen.
+DATA=$(mktemp --dry-run "/tmp/aicache-job-$SLURM_JOB_ID-XXXXXXXX")
+export DATA
 cache=${SCRATCH_DISK:-/var/tmp}/aicache-$UID-cache
 
 # As XDG_CACHE_HOME, unlike --cache-dir, it gives each dataset and each job that runs at the same

@@ -19,7 +19,8 @@ _HEADER = struct.Struct("<4sHH8sIII")
 _PAYLOAD_BYTES = _FRAME_BYTES - _HEADER.size
 _MAGIC, _VERSION = b"aicc", 1
 _SEND, _POLL, _MORE, _PENDING, _REPLY, _UNKNOWN, _REFUSED = range(1, 8)
-_ATTEMPTS = 5
+# Restarts of the serving process that one request outlasts.
+_ATTEMPTS = 100
 
 # fcntl.ioctl keeps the GIL for a buffer of over 1,024 bytes (before Python 3.14), which would stop
 # the training thread for as long as the daemon takes. A call through ctypes releases it.
@@ -67,7 +68,13 @@ def _exchange(descriptor: int, line: bytes, body: bytes | bytearray) -> bytes | 
             sent += len(part)
         else:
             frame.raw = _HEADER.pack(_MAGIC, _VERSION, _POLL, exchange, len(reply), 0, 0)
-        _ioctl(descriptor, frame)
+        try:
+            _ioctl(descriptor, frame)
+        except OSError as error:
+            # The kernel fails a frame that the serving process was taking when it was killed.
+            if error.errno == errno.EIO:
+                return None
+            raise
         magic, _, kind, _, _, reply_bytes, length = _HEADER.unpack_from(frame)
         payload = frame.raw[_HEADER.size : _HEADER.size + length]
         if magic != _MAGIC or not _MORE <= kind <= _REFUSED:

@@ -1,5 +1,6 @@
 """The frames of docs/protocol.md, in the turns that a real daemon seldom takes."""
 
+import errno
 import json
 import struct
 
@@ -19,18 +20,22 @@ def script(monkeypatch, *answers):
         magic, version, kind, exchange, offset, total, length = HEADER.unpack_from(frame)
         assert (magic, version, len(frame)) == (b"aicc", 1, 16383)
         frames.append((kind, offset, total, frame.raw[28 : 28 + length]))
-        kind, total, payload = answers.pop(0)
+        answer = answers.pop(0)
+        if isinstance(answer, OSError):
+            raise answer
+        kind, total, payload = answer
         frame.raw = HEADER.pack(magic, 1, kind, exchange, 0, total, len(payload)) + payload
 
     monkeypatch.setattr(_control, "_ioctl", ioctl)
     return frames
 
 
-def test_a_long_request_is_sent_again_after_a_restart(monkeypatch, tmp_path):
+@pytest.mark.parametrize("restart", [(UNKNOWN, 0, b""), OSError(errno.EIO, "killed")])
+def test_a_long_request_is_sent_again_after_a_restart(monkeypatch, tmp_path, restart):
     more, body = (MORE, 0, b""), bytes(range(200)) * 100
     frames = script(
         monkeypatch,
-        *(more, (UNKNOWN, 0, b"")),
+        *(more, restart),
         *(more, (PENDING, 2, b"{}"), (REPLY, 9, b'{"ok"'), (REPLY, 9, b":42}")),
     )
     assert _control.request(str(tmp_path), {"op": "plan"}, body) == 42
@@ -44,7 +49,7 @@ def test_a_long_request_is_sent_again_after_a_restart(monkeypatch, tmp_path):
     [
         ([(REFUSED, 8, b"too long")], "too long"),
         ([(REPLY, 14, b'{"error":"no"}')], "no"),
-        ([(UNKNOWN, 0, b"")] * 5, "keeps restarting"),
+        ([(UNKNOWN, 0, b"")] * 100, "keeps restarting"),
         ([(SEND, 0, b"")], "not one that this client knows"),
     ],
 )

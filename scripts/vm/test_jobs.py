@@ -57,7 +57,7 @@ class Slurm(Case):
 
     def finish(self):
         wait_until("the queue is empty", lambda: not run("squeue", "--noheader"))
-        self.assertFalse(any_mount())
+        wait_until("nothing is mounted", lambda: not any_mount())
         return OUTPUT.read_text()
 
     def test_the_tasks_of_the_batch_example_share_one_mount(self):
@@ -74,6 +74,9 @@ class Slurm(Case):
     def test_the_prolog_mounts_a_named_dataset_and_the_epilog_unmounts_it(self):
         shutil.copy(SHIPPED / "example.toml", "/etc/aicache/example.toml")
         self.addCleanup(os.remove, "/etc/aicache/example.toml")
+        limit = Path("/etc/aicache/slurm.conf")
+        limit.write_text("AICACHE_PROLOG_SECONDS=50\n")
+        self.addCleanup(limit.unlink)
         self.submit("--comment=aicache=example", f"--wrap=diff -r {SOURCE} /mnt/example && echo ok")
         self.assertEqual(self.finish(), "ok\n")
 

@@ -4,7 +4,7 @@
 //! so a disk that hangs here does not keep the mount from serving.
 
 use super::{
-    BLOCK_BYTES, Cache,
+    Cache,
     disk::{Disk, DiskFile, Stream},
     index::{self, Record, SLOT_BYTES},
     monitor::while_progressing,
@@ -187,23 +187,14 @@ impl Cache {
     /// Brings the pinned blocks that lie beyond the tier's end within it. They may land on unpinned
     /// blocks, which the ledger then drops, as it does whatever is still beyond the end.
     fn move_pins_down(&self, records: &mut [(u32, Record)]) {
-        let data_bytes = self.tier.data_bytes();
         let mut pins: Vec<_> = records.iter_mut().filter(|it| it.1.pinned).collect();
         let layout: Vec<_> = pins.iter().map(|(_, record)| *record).collect();
-        let (first, mut next) = packing_start(&layout, data_bytes);
-        for (slot, record) in pins.drain(first..) {
-            let len = padded(record.len.into());
-            if next % DATA_FILE_BYTES + len > DATA_FILE_BYTES {
-                next = next.next_multiple_of(DATA_FILE_BYTES);
-            }
-            if next + len > data_bytes {
-                break;
-            }
-            if next == record.offset || self.copy_block(record, next).is_some() {
-                record.offset = next;
+        for (number, to) in moves(&layout, self.tier.data_bytes()) {
+            let (slot, record) = &mut *pins[number];
+            if self.copy_block(record, to).is_some() {
+                record.offset = to;
                 self.tier.write_slots(*slot, &[record.encode()]);
             }
-            next += len;
         }
     }
 
@@ -218,26 +209,87 @@ fn end_of(record: &Record) -> u64 {
     record.offset.saturating_add(padded(record.len.into()))
 }
 
-/// Which of `pins`, in order of offset, is the first to move, and where it goes. That one and all
-/// after it are packed against the end of the tier, so that as little as possible is moved or lost.
-/// No block moves up, so none lands on a pin that has yet to move.
-fn packing_start(pins: &[Record], data_bytes: u64) -> (usize, u64) {
-    let mut bytes = 0;
-    for first in (0..=pins.len()).rev() {
-        bytes += pins.get(first).map_or(0, |pin| padded(pin.len.into()));
-        // A block never crosses into the next data file, which can leave a gap at the end of each.
-        let files = |end: u64| end.div_ceil(DATA_FILE_BYTES);
-        let gaps = files(data_bytes) - files(data_bytes.saturating_sub(bytes + bytes / 1024));
-        let gaps = gaps.min(files(data_bytes).saturating_sub(1));
-        let stays_until = first.checked_sub(1).map_or(0, |last| end_of(&pins[last]));
-        if let Some(start) = data_bytes.checked_sub(bytes + gaps * BLOCK_BYTES)
-            && start >= stays_until
-        {
-            return (
-                first,
-                pins.get(first).map_or(start, |it| start.min(it.offset)),
-            );
+/// Which of `pins`, in order of offset, must move for them to fit in `data_bytes`, and where to.
+/// The moves are to be made in order: none goes up, so none lands on a pin that has yet to move.
+fn moves(pins: &[Record], data_bytes: u64) -> Vec<(usize, u64)> {
+    // Packing the last pins against the end moves, and displaces, as little as possible.
+    let (mut packed, mut start) = (Vec::new(), data_bytes);
+    for (number, pin) in pins.iter().enumerate().rev() {
+        let len = padded(pin.len.into());
+        if end_of(pin) <= start {
+            break;
+        } else if (1..len).contains(&(start % DATA_FILE_BYTES)) {
+            start -= start % DATA_FILE_BYTES;
+        }
+        let Some(to) = start.checked_sub(len) else {
+            return pack_from_start(pins, data_bytes);
+        };
+        packed.push((number, to));
+        start = to;
+    }
+    packed.reverse();
+    packed
+}
+
+/// As [`moves`], where the last pins must be given up.
+fn pack_from_start(pins: &[Record], data_bytes: u64) -> Vec<(usize, u64)> {
+    let (mut packed, mut end) = (Vec::new(), 0);
+    for (number, pin) in pins.iter().enumerate() {
+        let len = padded(pin.len.into());
+        if end % DATA_FILE_BYTES + len > DATA_FILE_BYTES {
+            end = end.next_multiple_of(DATA_FILE_BYTES);
+        }
+        if end + len > data_bytes {
+            break;
+        }
+        packed.extend((end < pin.offset).then_some((number, end)));
+        end += len;
+    }
+    packed
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        cache::{BLOCK_BYTES, BlockKey},
+        extents::Extents,
+    };
+
+    #[test]
+    fn no_move_harms_another_pin_and_pins_are_lost_only_when_they_fill_the_tier() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for round in 0..300 {
+            // Half the layouts straddle the end of a data file.
+            let base = (round % 2) * (DATA_FILE_BYTES - 200 * UNIT);
+            let mut space = Extents::new(2 * DATA_FILE_BYTES, DATA_FILE_BYTES);
+            let mut pins = Vec::new();
+            for _ in 0..40 {
+                let (offset, len) = (
+                    base + rng.u64(..400) * UNIT,
+                    rng.u32(1..=BLOCK_BYTES as u32),
+                );
+                let (key, checksum, pinned) = (BlockKey::default(), [0; 16], true);
+                let pin = Record {
+                    key,
+                    checksum,
+                    offset,
+                    len,
+                    pinned,
+                };
+                pins.extend(space.take(offset, len.into()).then_some(pin));
+            }
+            pins.sort_by_key(|pin| pin.offset);
+            let data_bytes = base + rng.u64(..450) * UNIT;
+            for (number, to) in moves(&pins, data_bytes) {
+                let pin = &mut pins[number];
+                space.free(pin.offset, pin.len.into());
+                assert!(space.take(to, pin.len.into()));
+                pin.offset = to;
+            }
+            let kept = Held::by(pins.iter().copied().filter(|pin| end_of(pin) <= data_bytes));
+            let all = Held::by(pins.into_iter());
+            assert!(kept.bytes == all.bytes || kept.bytes + BLOCK_BYTES > data_bytes);
         }
     }
-    (0, 0)
 }

@@ -181,6 +181,13 @@ impl Catalog {
     }
 }
 
+/// A snapshot may spell a directory with a symlink or `..` in it, which a mount never does.
+fn is_same_source(recorded: &str, ours: &str) -> bool {
+    let is_ours = |path: std::path::PathBuf| path.as_os_str() == ours;
+    recorded == ours
+        || recorded.starts_with('/') && std::fs::canonicalize(recorded).is_ok_and(is_ours)
+}
+
 struct Loader<'a> {
     catalog: &'a Catalog,
     /// Directories whose children are still to come. `NONE` stands for the root's parent.
@@ -196,7 +203,7 @@ impl Loader<'_> {
         let (catalog, nodes) = (self.catalog, &self.catalog.nodes);
         let dir = *self.dirs.front().context(DAMAGED)?;
         match record {
-            Record::Source(source) if source == catalog.identity() => {}
+            Record::Source(source) if is_same_source(source, catalog.identity()) => {}
             Record::Source(source) => bail!("it is of {source}, not of {}", catalog.identity()),
             Record::Entry(name, kind, delta) => {
                 name.apply(&mut self.name);

@@ -103,7 +103,10 @@ impl Report {
             allow_other: settings.allow_other,
             ..settings.reach.access()
         };
-        self.show("source", doctor::source(&source, &access))
+        self.show(
+            "source",
+            doctor::source(&source, &access, settings.cache_dir.as_deref()),
+        )
     }
 }
 
@@ -123,8 +126,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     } else {
         report.show("cache disk", doctor::cache_disk(args.cache_dir.as_deref()))?;
         if let Some(source) = &args.source {
-            let listed =
-                locate(source).and_then(|source| doctor::source(&source, &args.reach.access()));
+            let listed = locate(source).and_then(|source| {
+                doctor::source(&source, &args.reach.access(), args.cache_dir.as_deref())
+            });
             report.show("source", listed)?;
         }
     }

@@ -3,6 +3,7 @@
 use crate::{
     catalog::{Caller, Catalog, FileId, Lifetime},
     config::SourceFlags,
+    daemon::setup::locate,
     source::{Access, Location, Source},
 };
 use anyhow::{Context, Result, ensure};
@@ -21,7 +22,7 @@ use std::{
 #[derive(clap::Args)]
 pub struct Args {
     /// A directory, or a URL such as s3://bucket/prefix
-    source: Location,
+    source: String,
     /// Where to write the snapshot
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
@@ -30,6 +31,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    // It records the source as a mount will name it, however it is spelled here.
+    let location = locate(&args.source)?;
     let cannot_write = || format!("cannot write {}", args.output.display());
     let output = std::path::absolute(&args.output).with_context(cannot_write)?;
     ensure!(!output.is_dir(), "{}: it is a directory", cannot_write());
@@ -38,12 +41,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
         .unwrap_or(Path::new("/"))
         .canonicalize()
         .with_context(cannot_write)?;
-    if let Location::Directory(source) = &args.source {
-        let is_inside = source
-            .canonicalize()
-            .is_ok_and(|source| dir.starts_with(source));
+    if let Location::Directory(source) = &location {
         ensure!(
-            !is_inside,
+            !dir.starts_with(source),
             "{}: it lies inside the source, which is never written to",
             cannot_write()
         );
@@ -61,7 +61,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             allow_other: true,
             ..args.flags.access()
         };
-        let source = Source::open(&args.source, &access).await?;
+        let source = Source::open(&location, &access).await?;
         source.check().await?;
         let memory = crate::daemon::shared_memory("catalog")?;
         let catalog = Catalog::open(source, memory, Lifetime::Indefinite, None)?;
@@ -79,7 +79,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         anyhow::Ok((files?.len(), catalog))
     });
     runtime.shutdown_background();
-    let (files, catalog) = surveyed.with_context(|| format!("cannot list {}", args.source))?;
+    let (files, catalog) = surveyed.with_context(|| format!("cannot list {location}"))?;
     catalog
         .save(file.as_file())
         .and_then(|()| file.as_file().sync_all())

@@ -54,6 +54,11 @@ impl Client {
         self.call(&Request::Stats, &[], |_| {})
     }
 
+    /// What keeps the daemon from using its source, if anything does.
+    pub fn probe(&self) -> Result<Option<String>> {
+        self.call(&Request::Probe, &[], |_| {})
+    }
+
     /// Sends a request and waits for its reply, showing `progress` whatever comes meanwhile.
     pub fn call<T: DeserializeOwned>(
         &self,

@@ -62,6 +62,10 @@ async fn run(call: Call, message: Bytes, progress: &(dyn Fn(Vec<u8>) + Sync)) ->
             path: String::from_utf8_lossy(&catalog.nodes.path(dir)).into(),
         })?,
         Request::Stats => to_value(vfs.stats_for(&caller))?,
+        Request::Probe => {
+            let fault = super::probe::source_of(catalog).await.err();
+            json!(fault.map(|fault| format!("{fault:#}")))
+        }
         Request::Plan { name } => to_value(prefetcher.plan(caller, dir, name, body).await?)?,
         Request::Position { name, position } => {
             ensure!(

@@ -4,6 +4,7 @@ mod client;
 pub mod frame;
 mod handle;
 pub mod order_file;
+pub mod probe;
 mod server;
 
 pub use client::Client;
@@ -20,6 +21,7 @@ pub const MAX_MESSAGE_BYTES: u32 = 2 << 30;
 pub enum Request {
     Info,
     Stats,
+    Probe,
     Plan { name: Option<String> },
     Position { name: String, position: u64 },
     Forget { name: String },

@@ -53,13 +53,30 @@ pub fn ensure_local(root: &Path) -> Result<()> {
     }
 }
 
+/// The default directories of a dataset under `root`, in the order in which mounts take them.
+pub(super) fn defaults(root: &Path, source: &str, endpoint: &str) -> impl Iterator<Item = PathBuf> {
+    let last = source
+        .trim_end_matches('/')
+        .rsplit('/')
+        .next()
+        .unwrap_or("");
+    let readable = last.chars().filter(char::is_ascii_alphanumeric);
+    let readable: String = readable.take(32).collect();
+    let hash = blake3::hash(format!("{source}\0{endpoint}").as_bytes()).to_hex();
+    (1..=MAX_DEFAULTS).map(move |slot| root.join(format!("{readable}_{}_{slot}", &hash[..12])))
+}
+
+/// The directory that the user named or, if that is shared, a private one inside it.
+pub(super) fn within_named(path: &Path) -> PathBuf {
+    match is_shared(path) {
+        true => private_inside(path),
+        false => path.into(),
+    }
+}
+
 impl CacheDir {
-    /// The directory that the user named or, if that is shared, a private one inside it.
     pub(super) fn named(path: &Path) -> Result<Self> {
-        let path = match is_shared(path) {
-            true => private_inside(path),
-            false => path.into(),
-        };
+        let path = within_named(path);
         let start = Instant::now();
         while start.elapsed() < LOCK_PATIENCE {
             if let Some(directory) = Self::try_lock(&path)? {
@@ -75,16 +92,7 @@ impl CacheDir {
 
     /// The first free directory of this dataset under `root`, so a remount finds its cache again.
     pub(super) fn default_for(root: &Path, source: &str, endpoint: &str) -> Result<Self> {
-        let last = source
-            .trim_end_matches('/')
-            .rsplit('/')
-            .next()
-            .unwrap_or("");
-        let readable = last.chars().filter(char::is_ascii_alphanumeric);
-        let readable: String = readable.take(32).collect();
-        let hash = blake3::hash(format!("{source}\0{endpoint}").as_bytes()).to_hex();
-        for slot in 1..=MAX_DEFAULTS {
-            let path = root.join(format!("{readable}_{}_{slot}", &hash[..12]));
+        for path in defaults(root, source, endpoint) {
             if let Some(directory) = Self::try_lock(&path)? {
                 return Ok(directory);
             }

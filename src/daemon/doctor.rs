@@ -3,7 +3,8 @@
 use super::{cache_dir, kernel, mount_point, sizes, within};
 use crate::mount_table::{FSTYPE, Table};
 use crate::{
-    control::Client,
+    catalog::{Catalog, Lifetime},
+    control::{Client, probe},
     source::{Access, Location, Source},
     stats::Stats,
 };
@@ -15,6 +16,7 @@ use nix::{
 };
 use std::{
     fs,
+    io::Read,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::Duration,
@@ -146,10 +148,19 @@ pub fn cache_disk(named: Option<&Path>) -> Result<Finding> {
     )))
 }
 
-/// Lists the source as a mount would, which also tries the credentials.
-pub fn source(location: &Location, access: &Access) -> Result<Finding> {
+/// Lists the source as a mount with this `--cache-dir` would, which also tries the credentials.
+pub fn source(location: &Location, access: &Access, cache_dir: Option<&Path>) -> Result<Finding> {
     let runtime = tokio::runtime::Runtime::new()?;
-    let checked = runtime.block_on(async { Source::open(location, access).await?.check().await });
+    let checked = runtime.block_on(async {
+        let source = Source::open(location, access).await?;
+        source.check().await?;
+        match location {
+            Location::Directory(path) => probe::ensure_mounted(path, || {
+                cache_knows_names(source, location, cache_dir).unwrap_or(false)
+            }),
+            Location::Store(_) => Ok(()),
+        }
+    });
     runtime.shutdown_background();
     checked?;
     Ok(Fine(match location {
@@ -160,9 +171,28 @@ pub fn source(location: &Location, access: &Access) -> Result<Finding> {
     }))
 }
 
+/// Whether an earlier mount of `source` has saved any name. Must be called within a runtime.
+fn cache_knows_names(source: Source, location: &Location, named: Option<&Path>) -> Result<bool> {
+    /// More than the first chunk of a file of names.
+    const FIRST_BYTES: u64 = 3 << 20;
+    let directory = match named {
+        Some(named) => cache_dir::within_named(&mount_point::resolve(named)?),
+        None => cache_dir::defaults(&cache_dir::default_root()?, &location.to_string(), "")
+            .next()
+            .unwrap_or_default(),
+    };
+    let names = fs::File::open(directory.join("names"))?;
+    let memory = super::shared_memory("catalog")?;
+    let catalog = Catalog::open(source, memory, Lifetime::Indefinite, None)?;
+    let _ = catalog.load(names.take(FIRST_BYTES));
+    Ok(catalog.nodes.len() > 1)
+}
+
 /// A mount that answers.
 pub struct Running {
     stats: Stats,
+    /// What the daemon found wrong when it tried its source.
+    source_fault: Option<String>,
     is_writable: bool,
     pub cache_dir: Option<PathBuf>,
 }
@@ -181,13 +211,18 @@ impl Running {
             !mount_point::is_dead(entry)?,
             "its processes have died; run `aicache mount` again, which clears it"
         );
-        let stats = within(MOUNT_PATIENCE, move || Client::open(&path)?.stats());
+        let asked = path.clone();
+        let stats = within(MOUNT_PATIENCE, move || Client::open(&asked)?.stats());
         let stats =
             stats.ok_or_else(|| anyhow!("it does not answer; see its log for a crash loop"))??;
+        // A daemon of an earlier release refuses the probe, and is judged by its stats alone.
+        let probed = within(2 * MOUNT_PATIENCE, move || Client::open(&path)?.probe());
+        let source_fault = probed.and_then(Result::ok).flatten();
         let cache_dir = sizes::cache_dir_of(stats.pid);
         let is_writable = entry.options.split(',').any(|option| option == "rw");
         Ok(Self {
             stats,
+            source_fault,
             is_writable,
             cache_dir,
         })
@@ -216,7 +251,9 @@ impl Running {
     pub fn source(&self) -> Result<Finding> {
         let source = &self.stats.source;
         let name = &source.name;
-        Ok(if !source.reachable {
+        Ok(if let Some(fault) = &self.source_fault {
+            bail!("only cached files can be read: {fault}")
+        } else if !source.reachable {
             bail!(
                 "{name} does not answer, so only cached files can be read; the mount's log has the error"
             )

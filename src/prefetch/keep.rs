@@ -19,6 +19,26 @@ struct Kept {
     position: u32,
 }
 
+/// Fills in the header at the start of `bytes`: the length of the rest, and its hash.
+fn seal(bytes: &mut [u8]) {
+    let (header, body) = bytes.split_at_mut(HEADER_BYTES);
+    header[..8].copy_from_slice(&(body.len() as u64).to_le_bytes());
+    header[8..].copy_from_slice(blake3::hash(body).as_bytes());
+}
+
+fn unseal(bytes: &[u8]) -> Option<Vec<Kept>> {
+    let (len, rest) = bytes.split_first_chunk()?;
+    let (hash, rest) = rest.split_first_chunk()?;
+    let mut body = rest.get(..u64::from_le_bytes(*len) as usize)?;
+    (blake3::hash(body) == *hash).then_some(())?;
+    let next = || {
+        postcard::take_from_bytes(body)
+            .ok()
+            .map(|(kept, rest)| (body = rest, kept).1)
+    };
+    Some(std::iter::from_fn(next).collect())
+}
+
 impl Prefetcher {
     pub fn keep_plans(&self) {
         let memory = self.memory.lock();
@@ -46,9 +66,7 @@ impl Prefetcher {
                 });
             kept.map(|kept| postcard::to_io(&kept, &mut bytes).is_ok());
         }
-        let (header, body) = bytes.split_at_mut(HEADER_BYTES);
-        header[..8].copy_from_slice(&(body.len() as u64).to_le_bytes());
-        header[8..].copy_from_slice(blake3::hash(body).as_bytes());
+        seal(&mut bytes);
         let kept = memory
             .write_all_at(&bytes, 0)
             .and_then(|()| memory.set_len(bytes.len() as u64));
@@ -61,16 +79,7 @@ impl Prefetcher {
         let memory = self.memory.lock();
         let mut bytes = vec![0; memory.metadata().ok()?.len() as usize];
         memory.read_exact_at(&mut bytes, 0).ok()?;
-        let (len, rest) = bytes.split_first_chunk()?;
-        let (hash, rest) = rest.split_first_chunk()?;
-        let mut body = rest.get(..u64::from_le_bytes(*len) as usize)?;
-        (blake3::hash(body) == *hash).then_some(())?;
-        let next = || {
-            postcard::take_from_bytes(body)
-                .ok()
-                .map(|(kept, rest)| (body = rest, kept).1)
-        };
-        Some(std::iter::from_fn(next).collect())
+        unseal(&bytes)
     }
 
     pub(super) async fn restore_plans(self: Arc<Self>) {
@@ -105,5 +114,43 @@ impl Prefetcher {
             }
         }
         self.fetcher.wake.notify_one();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kept_plans_keep_the_layout_that_running_mounts_have() {
+        // The label, the ends of the epochs, the items, and the position.
+        let body = b"\xe8\x07\x01\x03job\x04\x01\x01x\x01\x01\x02\x02\x07\x00\xff\xff\xff\xff\x0f\x08\x02\x05\x01";
+        let golden = [
+            &[26, 0, 0, 0, 0, 0, 0, 0][..],
+            blake3::hash(body).as_bytes(),
+            body,
+        ]
+        .concat();
+        let plans = unseal(&golden).unwrap();
+        let [plan] = &plans[..] else {
+            panic!("{} plans", plans.len())
+        };
+        let label = &plan.label;
+        assert_eq!(
+            (label.uid, label.name.as_deref(), label.missing),
+            (1000, Some("job"), 4)
+        );
+        assert!(label.examples == ["x"] && label.rotates);
+        let range = Item {
+            file: FileId(8),
+            first: 2,
+            end: 5,
+        };
+        assert_eq!(plan.items, [Item::whole(FileId(7)), range]);
+        assert_eq!((&plan.epoch_ends[..], plan.position), (&[2][..], 1));
+
+        let mut written = postcard::to_io(plan, vec![0; HEADER_BYTES]).unwrap();
+        seal(&mut written);
+        assert_eq!(written, golden);
     }
 }

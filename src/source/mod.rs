@@ -66,7 +66,7 @@ pub enum Error {
 }
 
 impl Error {
-    fn is_transient(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         matches!(self, Self::Throttled(_) | Self::Unavailable(_))
     }
 }

@@ -8,6 +8,7 @@ use crate::mapping::Mapping;
 use crate::processes::{
     isolated_shell, log, replace_server, server, supervisor, through, wait_for_exit,
 };
+use aicache::control::{Client, Request};
 use aicache::testbed::{Faults, Link, Series, Testbed};
 use nix::sys::signal::{Signal, kill};
 use parking_lot::Mutex;
@@ -198,6 +199,23 @@ fn sighup_upgrades_a_live_mount_and_a_broken_binary_changes_nothing() {
             .unwrap()
             .ino()
     };
+    // The other release differs in one message, which shows whose code is serving.
+    const OLD_WORDS: &str = "there is no plan";
+    const NEW_WORDS: &str = "no plan is named";
+    let mut code = fs::read(env!("CARGO_BIN_EXE_aicache")).unwrap();
+    while let Some(at) = memchr::memmem::find(&code, OLD_WORDS.as_bytes()) {
+        code[at..at + NEW_WORDS.len()].copy_from_slice(NEW_WORDS.as_bytes());
+    }
+    let other_release = mount.scratch_file("other release", code);
+    let refusal = || {
+        let (name, position) = ("none".into(), 0);
+        let (client, request) = (
+            Client::open(&mount.root),
+            Request::Position { name, position },
+        );
+        let reply = client.unwrap().call::<()>(&request, &[], |_| {});
+        reply.unwrap_err().to_string()
+    };
     let first = install(env!("CARGO_BIN_EXE_aicache"));
     succeed(&mut through(&binary, &[], &mount.command()));
     under_readers(&mount, &series, || {
@@ -211,8 +229,12 @@ fn sighup_upgrades_a_live_mount_and_a_broken_binary_changes_nothing() {
         replace_server(&mount, before, Signal::SIGKILL);
         assert_eq!(running(), first);
 
-        let second = install(env!("CARGO_BIN_EXE_aicache"));
+        assert!(refusal().contains(OLD_WORDS));
+
+        let second = install(other_release.to_str().unwrap());
         replace_server(&mount, supervisor(&mount), Signal::SIGHUP);
+        assert!(refusal().contains(NEW_WORDS));
+        replace_server(&mount, server(&mount), Signal::SIGKILL);
         assert_eq!(running(), second);
     });
 }

@@ -2,12 +2,21 @@
 
 use crate::harness::{Mount, succeed, testbed_with};
 use crate::processes::isolated_shell;
-use aicache::testbed::Series;
+use aicache::testbed::{Series, Testbed};
 use std::fs::{self, OpenOptions};
+use std::ops::RangeInclusive;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 const SMALL_RAM: [&str; 2] = ["--ram-size", "8MiB"];
+const FLIPS: u64 = 50;
+
+/// Reads and checks every sample, and says how many came from the source.
+fn samples_fetched(mount: &Mount, testbed: &Testbed, series: &Series) -> u64 {
+    testbed.take_counters();
+    mount.read_samples(series, &series.shuffled(1), 4);
+    testbed.counters().body_bytes.div_ceil(series.size)
+}
 
 fn cache_files(mount: &Mount, prefixes: &[&str]) -> Vec<PathBuf> {
     let entries = fs::read_dir(&mount.cache_dir).unwrap().map(Result::unwrap);
@@ -32,7 +41,7 @@ fn flip_bytes(path: &Path) {
         fastrand::Rng::with_seed(0),
         [0],
     );
-    for offset in (0..50.min(size)).map(|_| rng.u64(0..size)) {
+    for offset in (0..FLIPS.min(size)).map(|_| rng.u64(0..size)) {
         file.read_exact_at(&mut byte, offset).unwrap();
         file.write_all_at(&[!byte[0]], offset).unwrap();
     }
@@ -48,26 +57,39 @@ fn delete(path: &Path) {
     fs::remove_file(path).unwrap();
 }
 
+type Damage = fn(&Path);
+
+/// Each damage, and how many samples it may cost if it is done to the data or the index.
+fn damages(series: &Series) -> [(Damage, RangeInclusive<u64>); 3] {
+    let (all, half) = (series.count, series.count / 2);
+    [
+        (flip_bytes, 1..=FLIPS),
+        (truncate, half - 1..=half + 2),
+        (delete, all..=all),
+    ]
+}
+
 #[test]
 fn damage_between_mounts_is_refetched_once() {
     let series = Series::new(150, 114_660);
     let testbed = testbed_with(&series);
     let mount = Mount::s3(&testbed, &SMALL_RAM);
     mount.read_samples(&series, &series.shuffled(0), 4);
-    for damage in [flip_bytes, truncate, delete] {
+    for (damage, cost) in damages(&series) {
         for prefix in ["data.", "index", "names"] {
             mount.umount();
             cache_files(&mount, &[prefix])
                 .iter()
                 .for_each(|path| damage(path));
             mount.mount();
-            testbed.take_counters();
-            mount.read_samples(&series, &series.shuffled(1), 4);
-            let fetched = testbed.counters().body_bytes;
-            assert!(
-                fetched <= series.total_bytes() && (fetched > 0 || prefix == "names"),
-                "{prefix}: {fetched}"
-            );
+            let lost = samples_fetched(&mount, &testbed, &series);
+            let cost = if prefix == "names" {
+                0..=0
+            } else {
+                cost.clone()
+            };
+            assert!(cost.contains(&lost), "{prefix}: {lost} is not in {cost:?}");
+            assert_eq!(samples_fetched(&mount, &testbed, &series), 0, "{prefix}");
         }
     }
 }
@@ -77,14 +99,17 @@ fn damage_under_a_live_mount_gives_no_wrong_byte() {
     let series = Series::new(300, 114_660);
     let testbed = testbed_with(&series);
     let mount = Mount::s3(&testbed, &SMALL_RAM);
-    mount.read_samples(&series, &series.shuffled(0), 4);
-    mount.remount();
-    for damage in [flip_bytes, truncate, delete] {
+    for (damage, cost) in damages(&series) {
+        // Everything is then on disk alone, and the counters start from zero.
+        mount.remount();
+        mount.read_samples(&series, &series.shuffled(0), 4);
+        mount.remount();
         cache_files(&mount, &["data.", "index", "names"])
             .iter()
             .for_each(|path| damage(path));
-        mount.read_samples(&series, &series.shuffled(1), 4);
-        assert!(mount.stat("/disk/damaged_blocks") > 0);
+        let lost = samples_fetched(&mount, &testbed, &series);
+        assert!(cost.contains(&lost), "{lost} is not in {cost:?}");
+        assert_eq!(mount.stat("/disk/damaged_blocks"), lost);
     }
     mount.remount();
     mount.read_samples(&series, &series.shuffled(2), 4);

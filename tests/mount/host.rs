@@ -93,6 +93,77 @@ fn the_doctor_sees_a_running_mount_lose_its_source() {
 }
 
 #[test]
+fn the_doctor_fails_an_idle_mount_whose_source_has_gone() {
+    let testbed = testbed_with(&Series::new(1, 1));
+    let mount = Mount::s3(&testbed, &[]);
+    testbed.set_faults(Faults {
+        down: true,
+        ..Faults::default()
+    });
+    assert!(failures(&mut mount.subcommand("doctor"))[0].contains("only cached files"));
+}
+
+#[test]
+fn the_doctor_fails_a_source_that_is_empty_though_its_cache_knows_files() {
+    let (source, mount) = small_dataset();
+    let before_a_mount = |cache: &std::path::Path| {
+        let mut command = aicache();
+        command.args(["doctor", "--source"]).arg(source.path());
+        failures(command.arg("--cache-dir").arg(cache)).concat()
+    };
+    mount.mount();
+    assert_eq!(mount.read("a"), b"sample");
+    std::fs::remove_file(source.path().join("a")).unwrap();
+    assert!(failures(&mut mount.subcommand("doctor"))[0].contains("is empty"));
+    mount.umount();
+    assert!(before_a_mount(&mount.cache_dir).contains("the cache knows files"));
+    assert_eq!(before_a_mount(&mount.cache_dir.with_extension("new")), "");
+}
+
+#[test]
+fn the_doctor_fails_a_source_in_fstab_that_is_not_mounted() {
+    const SCRIPT: &str = r#"
+        mkdir etc 'n fs' && mount --bind etc /etc
+        printf '%s\n' "server:/export $PWD/n\\040fs/ nfs noauto 0 0" >/etc/fstab
+        "$AICACHE" doctor --source 'n fs' --cache-dir cache && exit 1
+        mount -t tmpfs none 'n fs'
+        "$AICACHE" doctor --source 'n fs' --cache-dir cache
+    "#;
+    let home = tempfile::tempdir().unwrap();
+    let report = succeed(&mut isolated_shell(home.path(), SCRIPT));
+    assert!(
+        report.contains("is in /etc/fstab but is not mounted"),
+        "{report}"
+    );
+}
+
+#[test]
+fn the_umount_helper_takes_every_mix_of_the_switches_of_umount() {
+    let (_source, mount) = small_dataset();
+    for (switches, still_reads) in [
+        ("-l", true),
+        ("-f", false),
+        ("-l -f", false),
+        ("-nlfvr", false),
+    ] {
+        mount.mount();
+        let inside = std::fs::File::open(mount.path("a")).unwrap();
+        succeed(
+            aicache()
+                .arg0("umount.fuse.aicache")
+                .arg(&mount.root)
+                .args(switches.split(' ')),
+        );
+        assert!(!is_mounted(&mount.root));
+        assert_eq!(
+            std::io::read_to_string(inside).is_ok(),
+            still_reads,
+            "{switches}"
+        );
+    }
+}
+
+#[test]
 fn the_options_of_an_fstab_line_are_the_flags() {
     let (source, mount) = small_dataset();
     let helper = |options: &str| {

@@ -102,3 +102,42 @@ fn a_damaged_snapshot_or_one_of_another_source_is_refused() {
     let other = Mount::prepare_s3(&testbed, "other", &["--snapshot", file.to_str().unwrap()]);
     refused(&mut other.command(), &other.path(""), "not of");
 }
+
+#[test]
+fn a_snapshot_mounts_however_it_and_the_mount_spell_the_source() {
+    let home = tempfile::tempdir().unwrap();
+    let path = |name: &str| home.path().canonicalize().unwrap().join(name);
+    fs::create_dir(path("data")).unwrap();
+    fs::write(path("data/file"), "bytes").unwrap();
+    std::os::unix::fs::symlink("data", path("link")).unwrap();
+    let file = path("snapshot");
+    let mounts = |source: &str| {
+        let mount = Mount::directory(&path(source), &["--snapshot", file.to_str().unwrap()]);
+        assert_eq!(mount.read("file"), b"bytes");
+    };
+    for spelling in ["link", "data/../link/"] {
+        succeed(
+            aicache()
+                .arg("snapshot")
+                .arg(path(spelling))
+                .arg("-o")
+                .arg(&file),
+        );
+        mounts(spelling);
+
+        // 0.1.0 recorded the path as it was spelled. It is the first record of the only chunk.
+        let (whole, resolved) = (fs::read(&file).unwrap(), path("data").as_os_str().len());
+        let spelled = path(spelling.trim_end_matches('/'));
+        let spelled = postcard::to_stdvec(spelled.to_str().unwrap()).unwrap();
+        let (header, chunk) = (&whole[..16], &whole[16 + 36..]);
+        let chunk = [&chunk[..1], &spelled, &chunk[2 + resolved..]].concat();
+        let (len, hash) = (chunk.len() as u32, blake3::keyed_hash(&[0; 32], &chunk));
+        fs::write(
+            &file,
+            [header, &len.to_le_bytes(), hash.as_bytes(), &chunk].concat(),
+        )
+        .unwrap();
+        mounts(spelling);
+        mounts("data");
+    }
+}

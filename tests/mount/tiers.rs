@@ -1,7 +1,7 @@
 //! The two tiers: what they hold, what they save, and their limits.
 
-use crate::harness::{Mount, disk_bytes, succeed, testbed_with, wait_until};
-use crate::processes::server;
+use crate::harness::{Mount, aicache, disk_bytes, succeed, testbed_with, wait_until};
+use crate::processes::{isolated_shell, log, server};
 use aicache::testbed::{Content, Link, Series, Testbed};
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, PermissionsExt};
@@ -118,6 +118,66 @@ fn a_smaller_cache_size_shrinks_the_cache_at_the_next_mount() {
         testbed.counters().body_bytes < series.total_bytes(),
         "what fits is kept"
     );
+}
+
+#[test]
+fn a_smaller_cache_size_drops_pins_last_and_says_what_it_dropped() {
+    let series = Series {
+        directories: 2,
+        ..Series::new(200, SAMPLE)
+    };
+    let testbed = testbed_with(&series);
+    let mut mount = Mount::s3(&testbed, &[]);
+    let [first, last] = [0, 199].map(|it| mount.path(series.key(it)).parent().unwrap().to_owned());
+    succeed(aicache().arg("warm").arg(first));
+    succeed(aicache().args(["warm", "--pin"]).arg(last));
+    let pinned = mount.stat("/disk/pinned_bytes");
+    let mut remount_with = |size| {
+        mount.umount();
+        mount.set_flag("--cache-size", size);
+        let said = String::from_utf8(mount.command().output().unwrap().stderr).unwrap();
+        assert!(log(&mount).contains(said.trim_start_matches("aicache: ")));
+        let (pinned, on_disk) = (
+            mount.stat("/disk/pinned_bytes"),
+            disk_bytes(&mount.cache_dir),
+        );
+        testbed.take_counters();
+        mount.read_samples(&series, &(100..200).collect::<Vec<_>>(), 4);
+        assert_eq!(mount.stat("/disk/damaged_blocks"), 0);
+        (said, pinned, on_disk, testbed.counters().body_bytes)
+    };
+    assert_eq!(remount_with("32MiB").0, "");
+
+    let (said, kept, on_disk, fetched) = remount_with("16MiB");
+    assert!(
+        said.contains("--cache-size is too small") && said.contains("none was pinned"),
+        "{said}"
+    );
+    assert!((kept, fetched) == (pinned, 0) && on_disk <= 16 * MIB);
+
+    let (said, kept, on_disk, fetched) = remount_with("8MiB");
+    assert!(said.contains("3.1 MiB was pinned"), "{said}");
+    assert!(kept > 7 * MIB + MIB / 2 && on_disk <= 8 * MIB && fetched < 4 * MIB);
+}
+
+#[test]
+fn a_default_size_drops_nothing_of_a_cache_whose_disk_has_since_been_claimed_or_filled() {
+    const SCRIPT: &str = r#"
+        mkdir disk a b empty && mount -t tmpfs -o size=64m tmpfs disk
+        "$AICACHE" bench source --generate 260 >/dev/null
+        trap 'for it in a b; do "$AICACHE" umount $it 2>/dev/null || true; done' EXIT
+        "$AICACHE" mount source a --cache-dir disk/a --cache-size 40MiB && "$AICACHE" warm --pin a
+        "$AICACHE" umount a
+        "$AICACHE" mount empty b --cache-dir disk/b
+        for _ in 1 2; do
+            "$AICACHE" mount source a --cache-dir disk/a && "$AICACHE" warm --check a
+            "$AICACHE" umount a
+            cat /dev/zero >disk/filler || true
+        done
+    "#;
+    let home = tempfile::tempdir().unwrap();
+    let output = succeed(&mut isolated_shell(home.path(), SCRIPT));
+    assert_eq!(output.matches("260 of 260").count(), 3, "{output}");
 }
 
 #[test]

@@ -4,7 +4,12 @@ use crate::{
     disk::MemoryDisk,
     world::{JOB, MIB, SAMPLE_BYTES, Store, World},
 };
-use std::{sync::Arc, time::Duration};
+use aicache::cache::{
+    Cache, FileKey, Footprint,
+    disk::{Disk, DiskFile},
+    index::{self, Record},
+};
+use std::{io, sync::Arc, time::Duration};
 
 #[tokio::test(start_paused = true)]
 async fn a_power_cut_at_any_write_leaves_every_byte_right() {
@@ -87,4 +92,87 @@ async fn an_unmount_saves_what_was_only_in_ram() {
     world.vfs.close().await;
     let again = World::new(store.clone(), 32 * MIB, 64 * MIB, disk);
     assert_eq!(again.epoch(&store.shuffled(1), JOB).await.fetched, 0.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_save_of_names_keeps_the_old_ones_and_is_tried_again() {
+    let (store, disk) = (Store::new(100, 1000), Arc::<MemoryDisk>::default());
+    let world = World::new(store.clone(), 8 * MIB, 64 * MIB, disk.clone());
+    let names = || disk.files.lock()[&DiskFile::Names].len();
+    world.vfs.save_names().await;
+    world.epoch(&[0], JOB).await;
+    world.vfs.save_names().await;
+    let few = names();
+    world.epoch(&store.shuffled(0), JOB).await;
+    *disk.errnos.lock() = (None, Some(libc::ENOSPC));
+    world.vfs.save_names().await;
+    *disk.errnos.lock() = (None, None);
+    assert_eq!(names(), few);
+    world.vfs.close().await;
+    assert!(names() > few);
+}
+
+/// The slots are made up, and only the index is looked at.
+#[tokio::test(start_paused = true)]
+async fn the_footprint_of_a_cache_keeps_every_block_and_less_ram_drops_pins_last() {
+    const BLOCKS: u32 = 220_000;
+    let slot = |number: u32| {
+        let record = Record {
+            key: FileKey::default().block(number),
+            checksum: [0; 16],
+            offset: u64::from(number) * 4096,
+            len: 4096,
+            pinned: number >= BLOCKS - 100,
+        };
+        record.encode()
+    };
+    let disk = Arc::new(IndexOnly::default());
+    let slots = [index::header()].into_iter().chain((0..BLOCKS).map(slot));
+    disk.0
+        .files
+        .lock()
+        .insert(DiskFile::Index, slots.flatten().collect());
+
+    let needed = Footprint::of(&*disk);
+    let cache = Cache::open(needed.ram_bytes, disk.clone(), needed.disk_bytes).unwrap();
+    assert_eq!(cache.stats().1.used_bytes, u64::from(BLOCKS) * 4096);
+    assert_eq!(cache.dropped_at_start(), None);
+    let cache = Cache::open(8 * MIB, disk, needed.disk_bytes).unwrap();
+    let said = cache.dropped_at_start().unwrap();
+    assert!(
+        said.starts_with("--ram-size") && said.ends_with("none was pinned"),
+        "{said}"
+    );
+    assert_eq!(cache.stats().1.pinned_bytes, 100 * 4096);
+}
+
+/// A disk that claims to have one full data file.
+#[derive(Default)]
+struct IndexOnly(MemoryDisk);
+
+impl Disk for IndexOnly {
+    fn files(&self) -> io::Result<Vec<(DiskFile, u64)>> {
+        Ok([self.0.files()?, vec![(DiskFile::Data(0), 1 << 30)]].concat())
+    }
+
+    fn read(&self, file: DiskFile, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.0.read(file, offset, into)
+    }
+
+    fn write(&self, file: DiskFile, offset: u64, data: &[u8]) -> io::Result<()> {
+        self.0.write(file, offset, data)
+    }
+
+    fn truncate(&self, file: DiskFile, len: u64) -> io::Result<()> {
+        assert_eq!(file, DiskFile::Index, "data was cut");
+        self.0.truncate(file, len)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn threads(&self) -> usize {
+        0
+    }
 }

@@ -264,3 +264,54 @@ fn write(memory: &File, at: usize, record: &impl Serialize) -> io::Result<()> {
 fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> io::Result<T> {
     postcard::from_bytes(bytes).map_err(io::Error::other)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each record at its offset: the header, a directory `d`, a symlink `d/l` in the second page
+    /// of rows, and a removed file that the kernel still holds.
+    const GOLDEN: [(u64, &[u8]); 4] = [
+        (0, b"\x01\x03\x01\x08\x81\x80\x80\x80\x10\x01\x01\x0a\x0e\x82\x80\x80\x80\x10\x02\x00\x01\x81\x80\x80\x80\x10\x01l"),
+        (4096, b"\x01\x81\x80\x80\x80\x10\x01\x01\x80\x80\x80\x80\x10\x01d\x02"),
+        (4096 + 292, b"\x01\x83\x80\x80\x80\x10\x00\x00\x01"),
+        (8192, b"\x01\x82\x80\x80\x80\x10\x02\x01\x81\x80\x80\x80\x10\x01l\x05"),
+    ];
+
+    #[test]
+    fn the_table_keeps_the_layout_that_running_mounts_have() {
+        let memory = tempfile::tempfile().unwrap();
+        for (offset, record) in GOLDEN {
+            memory.write_all_at(record, offset).unwrap();
+        }
+        let mut table = Table::open(memory.try_clone().unwrap()).unwrap();
+        let [dir, link, removed] = [1, 2, 3].map(|number| OwnId((1 << 32) + number));
+        let row = |id| table.row(id).map(|row| (row.kind, row.lookups)).unwrap();
+        assert_eq!(
+            [dir, link, removed].map(row),
+            [(Kind::Directory, 2), (Kind::Symlink, 5), (Kind::File, 1)]
+        );
+        assert_eq!(table.path(link), [b"d", b"l"]);
+        assert!(table.place(removed).is_none() && table.header.done == [(8, dir)]);
+        let begun = table.header.begun.clone().unwrap();
+        assert_eq!((begun.request, begun.thread, begun.id), (Some(10), 7, link));
+        assert!(begun.from.is_none() && begun.to.as_ref() == table.place(link));
+        // A listing that is under way goes on from this offset.
+        assert_eq!(
+            table.next_child(dir, 0).unwrap().0,
+            8_911_312_382_757_649_838
+        );
+
+        memory.set_len(0).unwrap();
+        table.save_header().unwrap();
+        for id in [dir, link, removed] {
+            table.count(id, 0).unwrap();
+        }
+        for (offset, record) in GOLDEN {
+            let mut written = vec![0; record.len()];
+            memory.read_exact_at(&mut written, offset).unwrap();
+            assert_eq!(written, record);
+        }
+        assert_eq!(table.new_id().unwrap(), OwnId((1 << 32) + 4));
+    }
+}
