@@ -23,11 +23,13 @@ use std::{
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
     pub disk_bytes: u64,
+    /// It may be 0 where the RAM at hand is enough.
     pub ram_bytes: u64,
 }
 
 impl Footprint {
-    pub fn of(disk: &dyn Disk) -> Self {
+    /// The index is read only if its length allows that `ram_at_hand` may be too little.
+    pub fn of(disk: &dyn Disk, ram_at_hand: u64) -> Self {
         let (mut data_end, mut metadata_bytes, mut blocks) = (0, 0, 0);
         for (file, len) in disk.files().unwrap_or_default() {
             match file {
@@ -38,8 +40,10 @@ impl Footprint {
                 DiskFile::Names => metadata_bytes += len,
                 DiskFile::Index => {
                     metadata_bytes += len;
-                    let used = slots(disk, len).skip(1).filter(|it| *it != [0; SLOT_BYTES]);
-                    blocks = used.count() as u64;
+                    if ram_to_index(len / SLOT_BYTES as u64) > ram_at_hand {
+                        let used = slots(disk, len).skip(1).filter(|it| *it != [0; SLOT_BYTES]);
+                        blocks = used.count() as u64;
+                    }
                 }
             }
         }

@@ -7,11 +7,12 @@
 //! if /proc shows it among the open files of a process of a trusted user.
 
 use super::peers::{self, Thread};
-use crate::mount_table::Entry;
+use crate::{mount_table::Entry, sys::process::has_own_proc};
 use anyhow::{Context, Result};
 use nix::{
     fcntl::{FcntlArg, fcntl},
-    unistd::geteuid,
+    sys::signal::{Signal, kill},
+    unistd::{Pid, geteuid},
 };
 use std::{
     cell::RefCell,
@@ -109,6 +110,21 @@ impl Marks {
     /// Whether another process of a trusted user holds `mark`.
     pub fn seen(&self, mark: Mark) -> bool {
         self.holder(mark) == Some(Holder::Live)
+    }
+
+    /// As `seen`, for a caller that is waiting for the mark to go. A holder that has been stopped
+    /// would never let go, so it is woken.
+    pub fn seen_and_woken(&self, mark: Mark) -> bool {
+        let is_seen = self.seen(mark);
+        let witness = self.witness.borrow();
+        let pid = witness
+            .iter()
+            .nth(2)
+            .and_then(|pid| pid.to_str()?.parse().ok());
+        if let Some(pid) = pid.filter(|_| is_seen && has_own_proc()) {
+            let _ = kill(Pid::from_raw(pid), Signal::SIGCONT);
+        }
+        is_seen
     }
 
     /// Who else holds `mark`, if anyone does.

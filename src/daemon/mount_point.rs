@@ -88,7 +88,7 @@ pub(super) fn vacate(point: &Path, marks: &Marks) -> Result<()> {
     if let Some(entry) = occupant(point)? {
         bail!("it is busy: {} is already mounted there", entry.source);
     }
-    while marks.seen(Mark::Saving) {
+    while marks.seen_and_woken(Mark::Saving) {
         sleep(POLL);
     }
     match point.read_dir().map(|mut entries| entries.next()) {
@@ -139,7 +139,7 @@ pub fn unmount(path: &Path, if_busy: IfBusy) -> Result<()> {
         sleep(10 * POLL);
     }
     // The kernel gives a device number out again at once, so the marks may be a newer mount's.
-    while marks.seen(Mark::Holding(&entry.device)) && !is_in_place(entry) {
+    while marks.seen_and_woken(Mark::Holding(&entry.device)) && !is_in_place(entry) {
         if start.elapsed() > DISCONNECT_PATIENCE && marks.seen(Mark::Connected(&entry.device)) {
             ensure!(
                 lazy,

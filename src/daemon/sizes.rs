@@ -66,9 +66,10 @@ pub fn choose(settings: &Settings, cache_dir: &Path) -> Result<Sizes> {
         ram_bytes,
         disk_bytes,
     };
+    let ram_at_hand = settings.ram_size.map_or(ram_bytes, |_| u64::MAX);
     let held = match settings.cache_size {
         Some(0) => Footprint::default(),
-        _ => Footprint::of(&Directory::new(cache_dir.into())),
+        _ => Footprint::of(&Directory::new(cache_dir.into()), ram_at_hand),
     };
     keep_cache(settings, &defaults, held, memory_bytes)
 }

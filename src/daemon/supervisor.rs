@@ -1,7 +1,8 @@
 //! The process that mounts, and keeps one serving process running until the mount has gone.
 //!
-//! It has no runtime, and never touches the source or the cache's files, so that there is little
-//! in it to fail. Every wait goes through [`Watch::next_event`], which also takes the signals.
+//! It has no runtime, and once it has mounted it never touches the source or the cache's files, so
+//! that there is little in it to fail. Every wait goes through [`Watch::next_event`], which also
+//! takes the signals.
 
 use super::{
     backoff::Backoff,
@@ -297,7 +298,11 @@ impl Supervisor {
         with.extend(self.overlay.iter().flat_map(OverlayDir::descriptors));
         with.extend(self.metrics.as_ref().map(AsFd::as_fd));
         worker.tell(&Order::Open, &with);
-        self.watch.reply(worker, OPEN_TIMEOUT)
+        // Moving the pins of a large cache that has been made smaller can take hours.
+        let mut written = worker.written_bytes();
+        self.watch.reply_while(worker, OPEN_TIMEOUT, |worker| {
+            std::mem::replace(&mut written, worker.written_bytes()) != written
+        })
     }
 
     fn connect(&mut self, worker: &mut Worker, first: bool) -> Result<()> {
@@ -386,10 +391,19 @@ impl Watch {
         }
     }
 
-    /// Waits for a process that is starting to finish its present step. The time starts again
-    /// while it writes, since moving the pins of a cache that has been made smaller can take hours.
+    /// Waits for a process that is starting to finish its present step.
     fn reply(&mut self, worker: &mut Worker, timeout: Duration) -> Result<()> {
-        let (mut start, mut written) = (Instant::now(), worker.written_bytes());
+        self.reply_while(worker, timeout, |_| false)
+    }
+
+    /// As `reply`, but the time starts again whenever the process `has_progressed`.
+    fn reply_while(
+        &mut self,
+        worker: &mut Worker,
+        timeout: Duration,
+        mut has_progressed: impl FnMut(&Worker) -> bool,
+    ) -> Result<()> {
+        let mut start = Instant::now();
         while start.elapsed() < timeout {
             match self.next_event(worker) {
                 Event::Report(Report::Warning(line)) => self.warnings.push(line),
@@ -403,9 +417,7 @@ impl Watch {
                 Event::Nothing => self.watchdog.feed(),
             }
             ensure!(!self.stopping, "interrupted");
-            if timeout == OPEN_TIMEOUT
-                && std::mem::replace(&mut written, worker.written_bytes()) != written
-            {
+            if has_progressed(worker) {
                 start = Instant::now();
             }
         }

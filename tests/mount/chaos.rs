@@ -2,13 +2,13 @@
 //! However they fall, no task may be left waiting in the kernel, and no living task may fail.
 
 use crate::harness::{aicache, wait_until};
-use crate::processes::{Task, children, status, within};
+use crate::processes::{Task, children, has_exited, status, within};
 use crate::shutdown::{KILL_LIMIT, Kind, Rig, STOP_LIMIT};
 use fastrand::Rng;
 use nix::sys::signal::{Signal, kill};
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 const ROUNDS: usize = 4;
@@ -25,9 +25,6 @@ struct Chaos {
 
 impl Chaos {
     fn start(&mut self, command: &mut Command, must_succeed: bool) {
-        if !must_succeed {
-            command.stderr(Stdio::null());
-        }
         self.tasks.push((Task::spawn(command), must_succeed));
     }
 
@@ -119,7 +116,12 @@ fn run(kind: Kind, uses_journal: bool, seed: u64) {
         } else {
             chaos.rig.heal();
             for (mut task, must_succeed) in chaos.drain(RECOVERY_LIMIT, "the source came back") {
-                assert!(task.has_succeeded() || !must_succeed, "{}", task.command);
+                let output = task.output();
+                assert!(
+                    task.has_succeeded() || !must_succeed,
+                    "{}: {output}",
+                    task.command
+                );
             }
         }
     }
@@ -131,7 +133,7 @@ fn run(kind: Kind, uses_journal: bool, seed: u64) {
     chaos.drain(STOP_LIMIT, "SIGTERM");
     chaos.rig.heal();
     within(STOP_LIMIT, "no thread of the mount is left", || {
-        daemons.iter().all(|&it| crate::processes::has_exited(it))
+        daemons.iter().all(|&it| has_exited(it))
     });
 }
 

@@ -57,10 +57,11 @@ pub struct Task {
 }
 
 impl Task {
-    /// Its output is kept in a file, so that it never waits for a reader.
+    /// Its output and errors are kept in a file, so that it never waits for a reader.
     pub fn spawn(command: &mut Command) -> Self {
         let output = tempfile::tempfile().unwrap();
-        let child = command.stdout(output.try_clone().unwrap()).spawn().unwrap();
+        command.stdout(output.try_clone().unwrap());
+        let child = command.stderr(output.try_clone().unwrap()).spawn().unwrap();
         let command = format!("{:?}", (command.get_program(), command.get_args()));
         Self {
             child,
@@ -88,7 +89,7 @@ impl Task {
 
     pub fn output(&mut self) -> String {
         self.output.rewind().unwrap();
-        std::io::read_to_string(&self.output).unwrap()
+        std::io::read_to_string(&self.output).unwrap_or_default()
     }
 }
 

@@ -1,6 +1,6 @@
 //! No exit leaves a request unanswered, no stop waits for what hangs, and a killed reader goes.
 
-use crate::harness::{Mount, is_mounted, succeed, testbed_with, wait_until};
+use crate::harness::{Mount, aicache, is_mounted, succeed, testbed_with, wait_until};
 use crate::lifecycle::small_dataset;
 use crate::processes::{
     Rescue, Task, isolated_shell, log, replace_server, server, status, supervisor, wait_for_exit,
@@ -11,7 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
 use std::fs::{self, File};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
@@ -84,7 +84,7 @@ impl Rig {
         let files: Vec<_> = paths.map(|path| File::open(path).unwrap()).collect();
         // With a directory, calls other than reads stall too, since those cannot be killed.
         self.stall("", self.kind == Kind::S3);
-        let cat = |file| Task::spawn(Command::new("cat").stdin(file).stderr(Stdio::null()));
+        let cat = |file| Task::spawn(Command::new("cat").stdin(file));
         let readers = files.into_iter().map(cat).collect();
         wait_until("the readers wait", || {
             self.mount.stat("/reads/waiting") >= 4
@@ -118,7 +118,7 @@ fn all_end(tasks: &mut [Task], limit: Duration) {
 /// A process that is inside the mount, and has not asked it anything yet.
 fn latecomer(rig: &Rig) -> impl FnOnce() -> Task + use<> {
     let file = File::open(rig.mount.path(rig.series.key(9))).unwrap();
-    || Task::spawn(Command::new("cat").stdin(file).stderr(Stdio::null()))
+    || Task::spawn(Command::new("cat").stdin(file))
 }
 
 #[test]
@@ -223,6 +223,15 @@ fn a_stopped_serving_process_delays_no_umount_and_no_reload() {
     assert_eq!(mount.stat("/source/fetched_bytes"), 0);
 }
 
+#[test]
+fn umount_wakes_a_mount_whose_processes_are_all_stopped() {
+    let (_source, mount) = small_dataset();
+    mount.mount();
+    let _frozen = Frozen::new(&mount);
+    mount.umount();
+    File::open(&mount.cache_dir).unwrap().try_lock().unwrap();
+}
+
 /// Stops the processes of a mount until it is dropped, which hangs every call to that mount.
 struct Frozen([Pid; 2]);
 
@@ -255,11 +264,7 @@ fn a_hung_cache_disk_delays_no_reload_and_no_umount_and_is_used_again_when_it_an
     mount.cache_dir = disk.path("cache");
     mount.mount();
     let _rescue = Rescue::of(&mount.root);
-    succeed(
-        crate::harness::aicache()
-            .args(["warm", "--pin"])
-            .arg(mount.path("pinned")),
-    );
+    succeed(aicache().args(["warm", "--pin"]).arg(mount.path("pinned")));
     let parent = supervisor(&mount);
 
     let (frozen, start) = (Frozen::new(&disk), Instant::now());
@@ -361,7 +366,7 @@ fn the_same_holds_for_a_daemon_in_a_pid_namespace_of_its_own() {
             .arg("sh")
             .args(mount.command().get_args())
             .envs(journal);
-        let daemon = Task::spawn(shell.stderr(Stdio::null()));
+        let daemon = Task::spawn(&mut shell);
         let table = format!("/proc/{}/mounts", daemon.pid());
         wait_until("it is mounted", || {
             let table = fs::read_to_string(&table).unwrap();

@@ -1,6 +1,6 @@
 //! Another local user can neither block a mount nor make it smaller.
 
-use crate::harness::{Mount, aicache, is_mounted, names, succeed, wait_until};
+use crate::harness::{Mount, aicache, fail, is_mounted, names, succeed, wait_until};
 use crate::lifecycle::small_dataset;
 use crate::processes::{Task, status, within};
 use crate::shutdown::STOP_LIMIT;
@@ -64,7 +64,7 @@ fn a_lock_on_the_parent_directory_blocks_no_mount_job_or_umount() {
     assert_eq!(mount.read("a"), b"sample");
     let mut other_dataset = aicache();
     other_dataset.args(["mount", "/usr/share"]).arg(&mount.root);
-    assert!(crate::harness::fail(other_dataset.args(["--", "true"])).contains("another dataset"));
+    assert!(fail(other_dataset.args(["--", "true"])).contains("another dataset"));
     succeeds_in_time(&mut mount.subcommand("umount"));
     succeeds_in_time(mount.command().args(["--", "cat"]).arg(mount.path("a")));
     assert!(!is_mounted(&mount.root));

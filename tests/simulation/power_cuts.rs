@@ -133,7 +133,7 @@ async fn the_footprint_of_a_cache_keeps_every_block_and_less_ram_drops_pins_last
         .lock()
         .insert(DiskFile::Index, slots.flatten().collect());
 
-    let needed = Footprint::of(&*disk);
+    let needed = Footprint::of(&*disk, 8 * MIB);
     let cache = Cache::open(needed.ram_bytes, disk.clone(), needed.disk_bytes).unwrap();
     assert_eq!(cache.stats().1.used_bytes, u64::from(BLOCKS) * 4096);
     assert_eq!(cache.dropped_at_start(), None);
