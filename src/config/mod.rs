@@ -163,7 +163,7 @@ impl SourceFlags {
             no_sign_request: self.no_sign_request,
             requester_pays: self.requester_pays,
             timeout: self.source_timeout,
-            allow_other: false,
+            ..Access::default()
         }
     }
 }

@@ -50,6 +50,8 @@ pub struct Access {
     pub endpoint_url: Option<String>,
     pub region: Option<String>,
     pub profile: Option<String>,
+    /// Whether the user's AWS configuration has a say in how a bucket is addressed.
+    pub reads_aws_config: bool,
     pub no_sign_request: bool,
     /// Whether the user agrees to pay for requests to a bucket that charges its readers.
     pub requester_pays: bool,
@@ -65,6 +67,7 @@ impl Default for Access {
             endpoint_url: None,
             region: None,
             profile: None,
+            reads_aws_config: true,
             no_sign_request: false,
             requester_pays: false,
             timeout: Duration::from_secs(600),

@@ -16,11 +16,12 @@ use aicache::source::{Access, Attrs, Kind, Location, Result, Source};
 use aicache::testbed::{BUCKET, REGION};
 use std::{ops::Range, time::Duration};
 
-/// With no credentials, a test in this process cannot pick up the user's.
+/// With no credentials and no AWS configuration, a test in this process cannot pick up the user's.
 fn anonymous(endpoint: &str) -> Access {
     Access {
         endpoint_url: Some(endpoint.into()),
         region: Some(REGION.into()),
+        reads_aws_config: false,
         no_sign_request: true,
         timeout: Duration::from_secs(20),
         ..Access::default()

@@ -45,7 +45,10 @@ impl Settings {
         if let Some(profile) = &access.profile {
             loader = loader.profile_name(profile);
         }
-        let config = loader.load().await;
+        let config = match access.reads_aws_config {
+            true => loader.load().await,
+            false => SdkConfig::builder().build(),
+        };
         let url = access.endpoint_url.clone();
         let url = url
             .or_else(|| setting(&config, "AWS_ENDPOINT_URL", "endpoint_url"))
