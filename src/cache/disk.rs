@@ -44,6 +44,11 @@ pub trait Disk: Send + Sync {
     /// Makes every finished write survive a power cut.
     fn sync(&self) -> io::Result<()>;
 
+    /// As `sync`. A disk that takes many steps for it calls `stepped` after each.
+    fn sync_in_steps(&self, _stepped: &dyn Fn()) -> io::Result<()> {
+        self.sync()
+    }
+
     /// How many threads may wait for this disk at once. With none, callers do.
     fn threads(&self) -> usize;
 }
@@ -145,8 +150,13 @@ impl Disk for Directory {
     }
 
     fn sync(&self) -> io::Result<()> {
+        self.sync_in_steps(&|| ())
+    }
+
+    fn sync_in_steps(&self, stepped: &dyn Fn()) -> io::Result<()> {
         let open: Vec<_> = self.open.read().values().cloned().collect();
-        open.iter().try_for_each(|file| file.sync_data())?;
+        open.iter()
+            .try_for_each(|file| file.sync_data().map(|()| stepped()))?;
         File::open(&self.path)?.sync_all()
     }
 

@@ -79,7 +79,7 @@ impl Disk for Monitored {
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.count(|| self.disk.sync())
+        self.count(|| self.disk.sync_in_steps(&|| self.progress.add(1)))
     }
 
     fn threads(&self) -> usize {

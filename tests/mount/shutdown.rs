@@ -301,6 +301,29 @@ fn wait_until_blocked(tasks: &[Task]) {
     });
 }
 
+#[test]
+fn a_reader_gets_the_pages_that_a_killed_one_had_asked_for() {
+    let rig = Rig::new(Kind::S3, false, &[]);
+    let path = rig.mount.path(rig.series.key(0));
+    let expected = rig
+        .mount
+        .scratch_file("expected", rig.series.content(0).to_vec());
+    rig.stall("", true);
+    let reader = || [Task::spawn(Command::new("cmp").arg(&path).arg(&expected))];
+    let mut first = reader();
+    wait_until("the first waits", || rig.mount.stat("/reads/waiting") > 0);
+    let mut second = reader();
+    wait_until_blocked(&second);
+    first[0].signal(Signal::SIGKILL);
+    all_end(&mut first, KILL_LIMIT);
+    wait_until("the first one's read has been failed", || {
+        rig.mount.stats()["reads"]["waited_seconds"].as_f64() > Some(0.0)
+    });
+    rig.heal();
+    all_end(&mut second, 3 * STOP_LIMIT);
+    assert!(second[0].has_succeeded(), "{}", second[0].output());
+}
+
 /// Eight readers of one name, one of another, and one of a directory, all waiting for the source.
 fn stalled_workers(testbed: &Testbed, root: &Path, run: impl Fn(&str) -> Command) -> Vec<Task> {
     let spawn = |program, path| Task::spawn(run(program).arg(root.join(path)));
