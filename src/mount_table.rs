@@ -40,6 +40,11 @@ impl Entry {
             || self.is_fuse() && !self.fstype.contains("overlay")
     }
 
+    /// Whether it may make inode numbers up, so that an unchanged file gets another.
+    pub fn may_renumber(&self) -> bool {
+        self.is_fuse() || matches!(&*self.fstype, "9p" | "cifs" | "smb3" | "vfat" | "exfat")
+    }
+
     pub fn is_memory(&self) -> bool {
         matches!(&*self.fstype, "tmpfs" | "ramfs")
     }

@@ -8,6 +8,7 @@ pub mod index;
 mod key;
 mod ledger;
 pub mod monitor;
+mod pins;
 pub mod policy;
 mod restore;
 mod room;

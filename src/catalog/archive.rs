@@ -2,7 +2,7 @@
 //!
 //! `docs/formats.md` describes the bytes. No record is used before its chunk has been checked.
 
-use super::{Catalog, FileId, LONG_AGO, NEVER};
+use super::{Catalog, FileId, LONG_AGO, NEVER, Notes};
 use crate::source::{Attrs, Kind, Version};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,10 @@ use std::{
 };
 
 const MAGIC: &[u8; 14] = b"aicache names\n";
-const VERSION: u16 = 1;
+/// Format 2 adds [`HAS_RIGHTS`], and is written only where that is needed.
+const VERSIONS: [u16; 2] = [1, 2];
+/// Set in a mode if the entry's ACL was looked for, so that it is fit to show to other users.
+const HAS_RIGHTS: u16 = 1 << 15;
 const CHUNK_BYTES: usize = 1 << 20;
 const DAMAGED: &str = "it is damaged or cut short";
 
@@ -116,17 +119,18 @@ impl<W: Write> Writer<W> {
 
 impl Catalog {
     pub fn save(&self, mut out: impl Write) -> io::Result<()> {
-        out.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
+        let version = VERSIONS[usize::from(self.guards())];
+        out.write_all(&[&MAGIC[..], &version.to_le_bytes()].concat())?;
         let (chunk, hash) = (Vec::new(), [0; 32]);
         let mut writer = Writer { out, chunk, hash };
         writer.push(&Record::Source(self.identity()))?;
         let (mut last_name, mut last_attrs) = (&b""[..], Attrs::default());
         let mut dirs = VecDeque::new();
-        let (mut children, mut listed) = (vec![FileId::ROOT], true);
+        let (mut children, mut listed, mut replaced_at) = (vec![FileId::ROOT], true, 0);
         loop {
             for id in children {
                 let (name, kind) = (self.nodes.name(id), self.nodes.kind(id));
-                let attrs = self.nodes.attrs(id);
+                let attrs = self.attrs_to_save(id, replaced_at);
                 let delta = attrs.as_ref().map(|attrs| Delta::new(&last_attrs, attrs));
                 writer.push(&Record::Entry(Tail::new(last_name, name), kind, delta))?;
                 (last_name, last_attrs) = (name, attrs.unwrap_or(last_attrs));
@@ -138,7 +142,25 @@ impl Catalog {
             };
             listed = self.nodes.listed(dir) != NEVER;
             children = self.with_children(dir, <[_]>::to_vec);
+            replaced_at = self
+                .nodes
+                .notes_above(dir)
+                .map(|it| it.replaced_at)
+                .max()
+                .unwrap_or(0);
         }
+    }
+
+    /// Notes are not saved, so neither are the attributes of a file that its notes put in doubt.
+    fn attrs_to_save(&self, id: FileId, replaced_at: u32) -> Option<Attrs> {
+        let bound = self.nodes.bound(id)?;
+        let is_doubtful = bound.binding.is_following() || id.0 <= replaced_at;
+        let mut attrs =
+            Some(bound.attrs).filter(|it| it.kind == Kind::Directory || !is_doubtful)?;
+        if self.guards() && !self.has_doubtful_rights(id) {
+            attrs.mode |= HAS_RIGHTS;
+        }
+        Some(attrs)
     }
 
     /// Fills a new catalog with names, all of them expired. After an error it holds the ones so far.
@@ -149,8 +171,8 @@ impl Catalog {
         let [.., low, high] = header;
         let version = u16::from_le_bytes([low, high]);
         ensure!(
-            version == VERSION,
-            "it has format {version}, and this aicache reads {VERSION}"
+            VERSIONS.contains(&version),
+            "it has format {version}, and this aicache reads formats {VERSIONS:?}"
         );
         let mut loader = Loader {
             catalog: self,
@@ -223,8 +245,14 @@ impl Loader<'_> {
                     delta.apply(&mut self.attrs);
                     self.attrs.kind = kind;
                     ensure!(i64::try_from(self.attrs.size).is_ok(), DAMAGED);
-                    nodes.set_attrs(id, &self.attrs)?;
-                    nodes.set_confirmed(id, LONG_AGO);
+                    let saved_mode = self.attrs.mode;
+                    self.attrs.mode &= 0o7777;
+                    nodes.set_attrs(id, &self.attrs, Notes::default())?;
+                    self.attrs.mode = saved_mode;
+                    let needs_rights = catalog.mirrors_rights() && !catalog.is_frozen();
+                    if saved_mode & HAS_RIGHTS != 0 || !needs_rights {
+                        nodes.set_confirmed(id, LONG_AGO);
+                    }
                 }
                 self.last = Some(id);
                 self.dirs.extend((kind == Kind::Directory).then_some(id));

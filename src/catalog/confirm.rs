@@ -2,10 +2,8 @@
 //!
 //! Each function takes `since`: an answer will do if its request was sent at or after that moment.
 
-use super::{
-    Binding, Catalog, Dir, FileId, Invalidation, Moment, NEVER, merge::has_same_owners, out_of_room,
-};
-use crate::source::{Error, Kind, Listing, Result};
+use super::{Catalog, Dir, FileId, Moment, NEVER, guard::has_same_rights, out_of_room};
+use crate::source::{Attrs, Error, Kind, Listing, Result};
 use futures_util::{
     FutureExt,
     future::{BoxFuture, Shared},
@@ -20,6 +18,12 @@ pub(super) const CHEAP_PAGES: usize = 8;
 const STATS_BEFORE_LISTING: usize = 32;
 /// Past this many unanswered requests, an outage is not asked about names that are cached.
 const STATS_IN_OUTAGE: usize = 256;
+/// Predictors leave no more than this many requests unanswered: if no others are answered, and if some are.
+const STATS_GIVEN_UP: [usize; 2] = [64, 640];
+/// In an outage, a name whose request is this many microseconds old is not asked about again.
+const UNANSWERED_AFTER: Moment = 2_000_000;
+/// How long a request is waited for that the lifetime does not call for.
+const EXTRA_STAT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1);
 /// Subdirectories listed ahead of a walker, and beside one that a reader had to wait for.
 const SIBLINGS_AHEAD_OF_WALK: usize = 32;
 const SIBLINGS_BESIDE_WAIT: usize = 8;
@@ -59,14 +63,58 @@ impl Catalog {
     /// What `name` leads to, or what it last led to while the source is unreachable.
     pub async fn lookup(self: &Arc<Self>, dir: FileId, name: &[u8]) -> Result<FileId> {
         let cached = || self.known(dir, name, NEVER);
-        if self.stats_in_flight.lock().len() > STATS_IN_OUTAGE
-            && self.source.outage().now_or_never().is_some()
+        if self.is_not_worth_asking(dir, name)
             && let Some(cached) = cached()
         {
             return cached;
         }
         let confirmed = self.confirm_name(dir, name, self.horizon(), true);
         self.or_cached(confirmed, cached).await
+    }
+
+    /// As [`Catalog::lookup`], but asks the source however recently the name was revalidated.
+    pub async fn lookup_now(self: &Arc<Self>, dir: FileId, name: &[u8]) -> Result<FileId> {
+        if !self.is_not_worth_asking(dir, name) {
+            let answer = self.or_cached(self.stat(dir, name, self.now()), || Some(Ok(())));
+            let _ = tokio::time::timeout(EXTRA_STAT_TIMEOUT, answer).await;
+        }
+        self.known(dir, name, NEVER).unwrap_or(Err(Error::NotFound))
+    }
+
+    /// As [`Catalog::confirm`], for a predictor. It gives up on a name in a part of the source that
+    /// does not answer, but not in a whole outage, where the next name would fare no better.
+    pub async fn confirm_unless_hung(self: &Arc<Self>, id: FileId, since: Moment) {
+        let (source, started) = (&self.source, tokio::time::Instant::now());
+        let may_give_up = || {
+            let others_answer = source.has_answered_since(started);
+            self.stats_in_flight.lock().len() <= STATS_GIVEN_UP[usize::from(others_answer)]
+        };
+        let hung = async {
+            source.stalled().await;
+            while !may_give_up() {
+                tokio::time::sleep(EXTRA_STAT_TIMEOUT).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = self.confirm(id, since) => {}
+            () = hung => {}
+        }
+    }
+
+    /// Whether another request about a name would only hang as well, or add to too many that do.
+    fn is_not_worth_asking(&self, dir: FileId, name: &[u8]) -> bool {
+        let (hung, is_down) = (
+            self.source.hung_requests(),
+            self.source.outage().now_or_never(),
+        );
+        if hung == 0 && is_down.is_none() {
+            return false;
+        }
+        let in_flight = self.stats_in_flight.lock();
+        let is_old = |stat: &Request| stat.asked + UNANSWERED_AFTER < self.now();
+        in_flight.len() > STATS_IN_OUTAGE && (is_down.is_some() || hung > STATS_IN_OUTAGE)
+            || in_flight.get(&(dir, name.into())).is_some_and(is_old)
     }
 
     /// Makes the children of `dir` fit to show in a listing.
@@ -97,7 +145,7 @@ impl Catalog {
         let answer = tokio::select! {
             biased;
             answer = &mut answer => answer,
-            () = self.source.outage() => match cached() {
+            () = self.source.stalled() => match cached() {
                 Some(cached) => return cached,
                 None => answer.await,
             },
@@ -156,6 +204,10 @@ impl Catalog {
             }
         }
         self.stat(dir, name, since).await?;
+        // The answer showed that another directory has taken this one's path.
+        if self.nodes.is_detached(dir) {
+            return Err(Error::Changed);
+        }
         self.child(dir, name).ok_or(Error::NotFound)
     }
 
@@ -178,30 +230,14 @@ impl Catalog {
         self.list(dir, since).await
     }
 
-    /// Deals with a read of `id` that the source refused because the file has changed.
-    ///
-    /// If none of it has been served, and its size and readers are the same, nobody can tell
-    /// the difference, so it becomes the new version. Otherwise its name moves on without it.
-    pub async fn recover(self: &Arc<Self>, id: FileId, read: Binding) -> Result<()> {
-        let Some((_, old)) = self.nodes.bound(id).filter(|_| !self.is_frozen()) else {
-            return Ok(());
-        };
-        let (dir, asked) = (self.nodes.parent(id), self.now());
-        let new = absent_as_none(self.source.stat(&self.nodes.path(id)).await)?;
-        let state = self.dir(dir);
-        if let Some(new) = &new
-            && (new.kind, new.size) == (old.kind, old.size)
-            && new.version != old.version
-            && has_same_owners(&old, new)
-            && old.mode & !new.mode & 0o444 == 0
-            && self.nodes.rebind(id, read, new).map_err(out_of_room)?
-        {
-            self.changes.add(1);
-            self.tell_kernel(&state, vec![Invalidation::Attrs(id)]);
-        }
-        let merged = self.merge_stat(dir, self.nodes.name(id), new, asked);
-        self.kernel_told(&state).await;
-        merged.map_err(out_of_room)
+    /// Asks the source about the name that `id` had.
+    pub(super) fn stat_row(
+        self: &Arc<Self>,
+        id: FileId,
+        since: Moment,
+    ) -> BoxFuture<'_, Result<()>> {
+        self.stat(self.nodes.parent(id), self.nodes.name(id), since)
+            .boxed()
     }
 
     /// An empty name stands for the root.
@@ -229,18 +265,43 @@ impl Catalog {
         request.outcome.await
     }
 
-    async fn run_stat(&self, dir: FileId, name: &[u8], asked: Moment) -> Result<()> {
-        let mut path = self.nodes.path(dir);
-        if !path.is_empty() {
-            path.push(b'/');
+    async fn run_stat(self: &Arc<Self>, dir: FileId, name: &[u8], asked: Moment) -> Result<()> {
+        let answer = self.source.stat(&self.nodes.path_in(dir, name)).await;
+        if !name.is_empty() {
+            return self
+                .apply_stat(dir, name, absent_as_none(answer)?, asked)
+                .await;
         }
-        path.extend(name);
-        let answer = self.source.stat(&path).await;
-        let merged = match name {
-            b"" => self.merge_root(answer?, asked),
-            _ => self.merge_stat(dir, name, absent_as_none(answer)?, asked),
-        };
-        merged.map_err(out_of_room)
+        let root = answer?;
+        if self.guards() {
+            self.before_widening(dir, &root).await;
+        }
+        self.merge_root(root, asked).map_err(out_of_room)
+    }
+
+    /// Merges what the source said of a name, once the directories above it bear it out.
+    pub(super) async fn apply_stat(
+        self: &Arc<Self>,
+        dir: FileId,
+        name: &[u8],
+        attrs: Option<Attrs>,
+        asked: Moment,
+    ) -> Result<()> {
+        if let Some(new) = attrs.as_ref().filter(|new| new.inode.is_some()) {
+            let id = self.child(dir, name);
+            let old = id.and_then(|id| self.nodes.attrs(id));
+            let is_news = |old: &Attrs| old.version != new.version || !has_same_rights(old, new);
+            let is_renumbered = |old: &Attrs| new.is_renumbered(old) && !new.is_same_inode(old);
+            if (self.guards() && old.as_ref().is_none_or(is_news))
+                || (new.kind == Kind::File && old.as_ref().is_some_and(is_renumbered))
+            {
+                self.revalidate_above(dir, Some(new)).await?;
+            }
+            if let Some(id) = id.filter(|_| self.guards()) {
+                self.before_widening(id, new).await;
+            }
+        }
+        (self.merge_stat(dir, name, attrs, asked)).map_err(out_of_room)
     }
 
     /// A directory has one listing under way at most, which may be older than the caller needs.
@@ -273,10 +334,13 @@ impl Catalog {
             }
             answer => answer?.unwrap_or_default(),
         };
+        if self.guards() {
+            absent_as_none(self.revalidate_above(dir, None).await)?;
+        }
         let (catalog, large) = (self.clone(), listing.len() > CHEAP_PAGES * PAGE_NAMES);
         let merge = move || catalog.merge_listing(dir, &listing, asked);
         let merged = match large {
-            true => self.pool.run(merge).await,
+            true => self.merges.run(merge).await,
             false => merge(),
         };
         merged.map_err(out_of_room)
@@ -326,7 +390,7 @@ pub(super) fn pages(dir: &Dir) -> usize {
     dir.children.read().len() / PAGE_NAMES + 1
 }
 
-fn absent_as_none<T>(answer: Result<T>) -> Result<Option<T>> {
+pub(super) fn absent_as_none<T>(answer: Result<T>) -> Result<Option<T>> {
     match answer {
         Err(Error::NotFound) => Ok(None),
         answer => answer.map(Some),

@@ -18,8 +18,9 @@ use std::{
 const ENDLESS: Duration = Duration::from_secs(10 * 365 * 86_400);
 /// How long what could not be confirmed is trusted before the source is tried again.
 const OUTAGE_LEASE: Duration = Duration::from_secs(1);
-/// An invalidation waits behind any stalled lookup in its directory, so nobody waits for it longer.
-const INVALIDATION_WAIT: Duration = Duration::from_secs(1);
+/// An invalidation can wait for a stalled request in its directory, so no reader waits for it longer.
+pub(super) const INVALIDATION_WAIT: Duration = Duration::from_secs(1);
+const LOCK_POLL: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 pub enum Invalidation {
@@ -36,7 +37,61 @@ pub struct Lease {
     pub attrs: Duration,
 }
 
+/// A request that holds the kernel's lock on a directory while it waits for the source. An
+/// invalidation that queued for the lock would block every later lookup, so none is sent meanwhile.
+pub struct DirLock(Arc<Dir>);
+
+impl DirLock {
+    /// Whether an invalidation got in before this was made, and now waits for the request.
+    pub fn is_wanted(&self) -> bool {
+        self.0.lock_waiters.load(SeqCst) != 0
+    }
+}
+
+impl Drop for DirLock {
+    fn drop(&mut self) {
+        self.0.lock_holders.fetch_sub(1, SeqCst);
+    }
+}
+
+/// While this lives, every path walk through a directory asks for its attributes.
+pub struct Unleased(Arc<Catalog>, Arc<Dir>);
+
+impl Drop for Unleased {
+    fn drop(&mut self) {
+        self.1.unleased.fetch_sub(1, SeqCst);
+        self.0.unleased.fetch_sub(1, SeqCst);
+    }
+}
+
 impl Catalog {
+    pub fn note_lock(&self, dir: FileId) -> DirLock {
+        let state = self.dir(dir);
+        state.lock_holders.fetch_add(1, SeqCst);
+        DirLock(state)
+    }
+
+    pub fn end_lease(self: &Arc<Self>, dir: FileId) -> Unleased {
+        let unleased = self.withhold_leases(dir);
+        self.tell_kernel_now(&Invalidation::Attrs(dir));
+        unleased
+    }
+
+    pub(super) fn withhold_leases(self: &Arc<Self>, dir: FileId) -> Unleased {
+        let state = self.dir(dir);
+        state.unleased.fetch_add(1, SeqCst);
+        self.unleased.fetch_add(1, SeqCst);
+        Unleased(self.clone(), state)
+    }
+
+    /// What is left of a `lease` on the attributes of `id` after [`Catalog::end_lease`].
+    pub fn unless_ended(&self, id: FileId, lease: Duration) -> Duration {
+        let has_ended = self.unleased.load(SeqCst) != 0
+            && self.nodes.kind(id) == Kind::Directory
+            && self.dir(id).unleased.load(SeqCst) != 0;
+        if has_ended { Duration::ZERO } else { lease }
+    }
+
     /// Sets how the kernel is told of changes, and tells it of any that an earlier process did not.
     pub fn connect(&self, invalidate: impl Fn(&Invalidation) + Send + Sync + 'static) {
         let _ = self.invalidate.set(Arc::new(invalidate));
@@ -68,6 +123,7 @@ impl Catalog {
             let attrs = self
                 .vouched(id)
                 .map_or(Duration::ZERO, |at| self.time_left(at));
+            let attrs = self.unless_ended(id, attrs);
             return Lease { name: own, attrs };
         }
         let dir = self.nodes.parent(id);
@@ -119,7 +175,7 @@ impl Catalog {
         let cached = || self.shown(dir).map(|_| Ok(OUTAGE_LEASE));
         match self.or_cached(confirmed, cached).await {
             // A process may have its working directory here; only the name is gone.
-            Err(Error::NotFound) if dir != FileId::ROOT => Ok(Duration::ZERO),
+            Err(Error::NotFound | Error::Changed) if dir != FileId::ROOT => Ok(Duration::ZERO),
             lease => lease,
         }
     }
@@ -184,22 +240,44 @@ impl Catalog {
         }
     }
 
+    /// For `Attrs` alone, which waits for no lock.
+    pub(super) fn tell_kernel_now(&self, stale: &Invalidation) {
+        self.invalidate
+            .get()
+            .inspect(|invalidate| invalidate(stale));
+    }
+
     pub(super) fn tell_kernel(&self, dir: &Arc<Dir>, stale: Vec<Invalidation>) {
         let Some(invalidate) = self.invalidate.get().filter(|_| !stale.is_empty()) else {
             return;
         };
         let (invalidate, dir) = (invalidate.clone(), dir.clone());
         dir.invalidating.fetch_add(1, SeqCst);
-        self.pool.spawn(move || {
-            stale.iter().for_each(&*invalidate);
+        self.invalidations.spawn(move || {
+            for stale in &stale {
+                let needs_lock = matches!(stale, Invalidation::Name(..));
+                while needs_lock && dir.lock_holders.load(SeqCst) != 0 {
+                    std::thread::sleep(LOCK_POLL);
+                }
+                dir.lock_waiters.fetch_add(needs_lock.into(), SeqCst);
+                invalidate(stale);
+                dir.lock_waiters.fetch_sub(needs_lock.into(), SeqCst);
+            }
             finish_invalidation(&dir);
         });
     }
 
     pub(super) async fn kernel_told(&self, dir: &Dir) {
-        let told = dir.invalidated.notified();
-        if dir.invalidating.load(SeqCst) != 0 {
-            let _ = tokio::time::timeout(INVALIDATION_WAIT, told).await;
+        let _ = tokio::time::timeout(INVALIDATION_WAIT, dir.all_told()).await;
+    }
+}
+
+impl Dir {
+    /// Waits until the kernel has taken the invalidations that are under way.
+    pub(super) async fn all_told(&self) {
+        let told = self.invalidated.notified();
+        if self.invalidating.load(SeqCst) != 0 {
+            told.await;
         }
     }
 }

@@ -2,7 +2,10 @@
 //!
 //! A file whose content may differ gets a new row. A directory keeps its row.
 
-use super::{Catalog, FileId, Invalidation, Moment};
+use super::{
+    Bound, Catalog, FileId, Invalidation, Moment, Notes,
+    guard::{has_same_rights, is_replaced, narrows},
+};
 use crate::source::{Attrs, Entry, Kind, Listing};
 use std::{io, sync::atomic::Ordering::Relaxed};
 
@@ -104,7 +107,9 @@ impl Catalog {
             let is_file = |id| self.nodes.kind(id) == Kind::File;
             if let Some(new) = new.filter(|&new| is_file(new) && is_file(old)) {
                 self.nodes.succeed(old, new);
+                self.note_resize(old, new);
             }
+            self.ended_versions.add(1);
             self.nodes.retire(old);
             // A lookup may have found the old row and not counted it yet, so always tell.
             stale.push(Invalidation::Name(dir, self.nodes.name(old).into()));
@@ -113,28 +118,92 @@ impl Catalog {
     }
 
     fn is_same(&self, id: FileId, entry: &Entry<'_>) -> bool {
-        self.nodes.kind(id) == entry.kind
-            && match (entry.kind, self.nodes.attrs(id), &entry.attrs) {
-                (Kind::Directory, ..) | (_, None, _) | (_, _, None) => true,
-                (_, Some(old), Some(new)) => old.size == new.size && old.version == new.version,
-            }
+        if self.nodes.kind(id) != entry.kind {
+            return false;
+        }
+        let Some((bound, new)) = self.nodes.bound(id).zip(entry.attrs.as_ref()) else {
+            return true;
+        };
+        let old = &bound.attrs;
+        if entry.kind == Kind::Directory {
+            // A process that is inside the old directory never passed the rights of the new one.
+            let may_be_closed = || narrows(old, new) || self.has_narrowed(id);
+            return !(self.guards() && is_replaced(old, new) && may_be_closed());
+        }
+        let has_same_content = (old.size, &old.version) == (new.size, &new.version)
+            || (new.is_same_inode(old) && new.has_same_size_and_times(old))
+            || (new.is_renumbered(old) && !self.is_in_replaced_directory(id));
+        // Whole-second times may not show a `chmod`.
+        let keeps_rights =
+            || !self.guards() || has_same_rights(old, new) || !self.nodes.is_held(id);
+        has_same_content && !bound.binding.is_following() && keeps_rights()
     }
 
-    /// The kernel is not told: its lease ends in time, and it would discard the answer to the very
-    /// GETATTR that found the change.
+    /// The kernel is not told, unless rights are lost: its lease ends in time.
     fn update(&self, id: FileId, new: &Attrs, asked: Moment) -> io::Result<()> {
-        let old = self.nodes.attrs(id);
-        // A store gives a file's time more exactly in a listing than in a HEAD, which is no change.
-        let unchanged = old.as_ref().is_some_and(|old| match new.kind {
-            Kind::Directory => old == new,
-            _ => old.mode == new.mode && has_same_owners(old, new),
-        });
-        if !unchanged {
-            self.nodes.set_attrs(id, new)?;
-            self.changes.add(1);
+        match self.nodes.bound(id) {
+            None => self.set_attrs(id, new, Notes::default())?,
+            Some(old) if new.kind == Kind::Directory => self.update_directory(id, &old, new)?,
+            // A store gives a file's time more exactly in a listing than in a HEAD, which is no change.
+            Some(Bound { attrs, notes, .. }) => {
+                let is_renumbered = new.inode.is_some() && !new.is_same_inode(&attrs);
+                if is_renumbered || !has_same_rights(&attrs, new) {
+                    // The cache knows the content by its first version.
+                    let version = attrs.version;
+                    self.set_attrs(
+                        id,
+                        &Attrs {
+                            version,
+                            ..new.clone()
+                        },
+                        notes,
+                    )?;
+                }
+            }
         }
         self.nodes.set_confirmed(id, asked);
         Ok(())
+    }
+
+    fn update_directory(&self, id: FileId, old: &Bound, new: &Attrs) -> io::Result<()> {
+        if old.attrs == *new {
+            return Ok(());
+        }
+        let (mut notes, last_row) = (old.notes, self.nodes.len());
+        let has_narrowed = self.guards() && narrows(&old.attrs, new);
+        if has_narrowed {
+            notes.narrowed_at = last_row;
+        }
+        if is_replaced(&old.attrs, new) && new.inode.is_some_and(|inode| !inode.is_stable) {
+            notes.replaced_at = last_row;
+        }
+        self.set_attrs(id, new, notes)?;
+        if has_narrowed {
+            self.after_narrowing(id, self.nodes.confirmed(id));
+        }
+        Ok(())
+    }
+
+    fn set_attrs(&self, id: FileId, attrs: &Attrs, notes: Notes) -> io::Result<()> {
+        self.changes.add(1);
+        self.nodes.set_attrs(id, attrs, notes)
+    }
+
+    fn note_resize(&self, old: FileId, new: FileId) {
+        let Some((before, now)) = self.nodes.bound(old).zip(self.nodes.attrs(new)) else {
+            return;
+        };
+        // A row that was followed has its successor's size already.
+        let was_followed = before.binding.is_following();
+        if before.attrs.size != now.size || was_followed {
+            let (origin, has_grown) = (self.nodes.origin(new), now.size > before.attrs.size);
+            let growths = self.resized.get(&origin);
+            self.resized_files
+                .add((growths.is_none() && !was_followed).into());
+            let grew_in_place = has_grown && now.is_same_inode(&before.attrs);
+            self.resized
+                .insert(origin, growths.unwrap_or(0) + u32::from(grew_in_place));
+        }
     }
 }
 

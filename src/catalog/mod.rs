@@ -4,16 +4,20 @@
 
 pub mod archive;
 mod confirm;
+mod guard;
 mod kernel;
 mod merge;
+mod moves;
 mod nodes;
 mod resolve;
 mod rights;
+mod served;
 
-pub use kernel::{Invalidation, Lease};
-pub use nodes::{Binding, FileId, LONG_AGO, Moment, NEVER, Nodes};
+pub use kernel::{DirLock, Invalidation, Lease, Unleased};
+pub use nodes::{Binding, Bound, FileId, LONG_AGO, Moment, NEVER, Nodes, Notes};
 pub use resolve::MAX_PATH_BYTES;
 pub use rights::Caller;
+pub use served::{Served, digest};
 
 use crate::{
     pool::Pool,
@@ -35,7 +39,14 @@ use tokio::{runtime::Handle, time::Instant};
 
 /// How many names that do not exist are remembered.
 const ABSENT_NAMES: u64 = 16_384;
-const BACKGROUND_THREADS: usize = 16;
+const MERGE_THREADS: usize = 16;
+/// An invalidation can wait for a request, so there are enough that some never do.
+const INVALIDATION_THREADS: usize = 256;
+/// How many files are remembered to have changed their size, and for how long.
+const RESIZED_FILES: u64 = 4096;
+const RESIZED_FOR: Duration = Duration::from_secs(60);
+/// 2000-01-01, for what a store gives no date. A zip archive cannot hold one before 1980.
+const UNDATED_NS: i64 = 946_684_800_000_000_000;
 
 /// How objects, which have no owner or mode of their own, are shown.
 #[derive(Clone, Copy, Debug)]
@@ -66,10 +77,19 @@ pub struct Catalog {
     absent: moka::sync::Cache<(FileId, Vec<u8>), Moment>,
     stats_in_flight: Mutex<HashMap<(FileId, Vec<u8>), confirm::Request>>,
     invalidate: OnceLock<kernel::Invalidate>,
-    pool: Pool,
+    merges: Pool,
+    invalidations: Pool,
     runtime: Handle,
     clock: (Moment, Instant),
     changes: Counter,
+    ended_versions: Counter,
+    /// By their first rows, files that have lately changed their size, and how often they grew in place.
+    resized: moka::sync::Cache<FileId, u32>,
+    resized_files: Counter,
+    /// When any directory last lost rights.
+    last_narrowed: AtomicU64,
+    /// The sum of every directory's `unleased`.
+    unleased: AtomicU32,
 }
 
 #[derive(Default)]
@@ -89,6 +109,16 @@ struct Dir {
     invalidating: AtomicU32,
     invalidated: tokio::sync::Notify,
     vouching: AtomicBool,
+    /// The attributes that it had before each gain of rights that is not shown yet.
+    widening: Mutex<Vec<Attrs>>,
+    /// When it last lost rights.
+    narrowed: AtomicU64,
+    /// Requests that hold the kernel's lock on it while they wait, and cannot be made to let go.
+    lock_holders: AtomicU32,
+    /// Invalidations of names that have been sent to the kernel, and need that lock.
+    lock_waiters: AtomicU32,
+    /// While this is not 0, the kernel asks for its attributes at every path walk.
+    unleased: AtomicU32,
 }
 
 impl Catalog {
@@ -112,10 +142,18 @@ impl Catalog {
             absent: moka::sync::Cache::new(ABSENT_NAMES),
             stats_in_flight: Mutex::default(),
             invalidate: OnceLock::new(),
-            pool: Pool::new("catalog", BACKGROUND_THREADS),
+            merges: Pool::new("catalog", MERGE_THREADS),
+            invalidations: Pool::new("invalidate", INVALIDATION_THREADS),
             runtime: Handle::current(),
             clock: (started, Instant::now()),
             changes: Counter::default(),
+            ended_versions: Counter::default(),
+            resized: (moka::sync::Cache::builder().max_capacity(RESIZED_FILES))
+                .time_to_live(RESIZED_FOR)
+                .build(),
+            resized_files: Counter::default(),
+            last_narrowed: AtomicU64::new(NEVER),
+            unleased: AtomicU32::new(0),
         };
         catalog.rebuild_dirs();
         Ok(Arc::new(catalog))
@@ -158,12 +196,19 @@ impl Catalog {
     /// The attributes that users see.
     pub fn shown(&self, id: FileId) -> Option<Attrs> {
         let kind = self.nodes.kind(id);
-        let mut attrs = match (self.nodes.attrs(id), self.ownership) {
+        let mut attrs = match (self.nodes.bound(id), self.ownership) {
             (None, Some(_)) if kind == Kind::Directory => Attrs::default(),
-            (attrs, _) => attrs?,
+            (bound, _) => bound.map(|bound| Attrs {
+                size: bound.visible_bytes(),
+                ..bound.attrs
+            })?,
         };
         attrs.kind = kind;
+        self.restrict(id, &mut attrs);
         if let Some(ownership) = self.ownership {
+            if attrs.mtime_ns == 0 {
+                (attrs.mtime_ns, attrs.ctime_ns) = (UNDATED_NS, UNDATED_NS);
+            }
             (attrs.uid, attrs.gid) = (ownership.uid, ownership.gid);
             attrs.mode = match kind {
                 Kind::Directory => ownership.dir_mode,
@@ -210,6 +255,39 @@ impl Catalog {
     /// Grows whenever a name or its attributes change.
     pub fn changes(&self) -> u64 {
         self.changes.get()
+    }
+
+    /// Grows whenever a version stops being the one that its name leads to.
+    pub fn ended_versions(&self) -> u64 {
+        self.ended_versions.get()
+    }
+
+    /// Grows whenever a file is found with another size, unless it is known to keep changing.
+    pub fn resized_files(&self) -> u64 {
+        self.resized_files.get()
+    }
+
+    /// How often the file has lately grown in place. None unless it has lately changed its size.
+    pub fn growths(&self, id: FileId) -> Option<u32> {
+        let origin = self.nodes.origin(id);
+        (origin != id).then(|| self.resized.get(&origin))?
+    }
+
+    /// Whether, when it was last revalidated, the file could change without its times showing it.
+    pub fn was_unsettled(&self, id: FileId, attrs: &Attrs) -> bool {
+        let ago = Duration::from_micros(self.now().saturating_sub(self.nodes.confirmed(id)));
+        let directory = self.source.backend().directory();
+        !self.is_frozen() && directory.is_some_and(|it| !it.settles_in(attrs, ago).is_zero())
+    }
+
+    /// Tells a directory source that its root is known to have entries, if it is.
+    pub fn expect_root(&self) {
+        if let Some(directory) = self.source.backend().directory()
+            && let Some(root) = self.nodes.attrs(FileId::ROOT)
+            && !self.with_children(FileId::ROOT, <[_]>::is_empty)
+        {
+            directory.expect_root(root);
+        }
     }
 
     pub fn stats(&self) -> CatalogStats {

@@ -2,7 +2,7 @@
 //!
 //! A path never leads above the directory that it starts from, nor to what its caller may not read.
 
-use super::{Caller, Catalog, FileId, Invalidation, LONG_AGO, Moment, NEVER, rights::SEARCH};
+use super::{Caller, Catalog, FileId, Invalidation, LONG_AGO, Moment, rights::SEARCH};
 use crate::source::{Error, Kind, Result};
 use futures_util::{
     FutureExt, StreamExt, TryStreamExt,
@@ -137,7 +137,7 @@ impl Catalog {
     ) -> Result<Vec<FileId>> {
         let confirmed = stream::iter(ids).map(|id| async move {
             match self.confirm(id, since).await {
-                Err(Error::NotFound | Error::Denied(_)) => Ok(None),
+                Err(Error::NotFound | Error::Changed | Error::Denied(_)) => Ok(None),
                 confirmed => confirmed.map(Some),
             }
         });
@@ -199,7 +199,7 @@ impl Catalog {
             let known = parking_lot::Mutex::new(&mut dirs);
             let known = &known;
             self.walk(root, now, is_known, |mut ids| async move {
-                ids.retain(|&id| self.nodes.confirmed(id) != NEVER);
+                ids.retain(|&id| self.nodes.is_bound(id));
                 let ids = self.confirm_all(ids, now).await?;
                 let is_dir = |&id: &FileId| self.nodes.kind(id) == Kind::Directory;
                 known.lock().extend(ids.into_iter().filter(is_dir));

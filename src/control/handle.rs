@@ -91,6 +91,7 @@ async fn run(call: Call, message: Bytes, progress: &(dyn Fn(Vec<u8>) + Sync)) ->
                     () = catalog.source.outage() => bail!("the source does not answer"),
                 }
             }
+            prefetcher.end_old_pins().await;
             Value::Null
         }
         Request::Warm(options) => {

@@ -3,7 +3,7 @@
 //! Enough to keep the link full is its rate times a request's unloaded duration. Much more than
 //! that only queues at the bottleneck, in front of the next reader's miss. Pure: time is passed in.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 use tokio::time::Instant;
 
 const MIN_REQUESTS: usize = 4;
@@ -19,6 +19,11 @@ const THROTTLED_SHARE: f64 = 0.2;
 const THROTTLE_SAMPLE: u64 = 64;
 /// How much unused time a bandwidth cap carries over, which makes up for late timers.
 const CAP_SLACK: Duration = Duration::from_millis(20);
+/// A request is stuck once it has taken this long, and this many times as long as is usual, and one
+/// that started later has been answered. With no answers at all, a few are stuck after the last.
+const STUCK_AFTER: Duration = Duration::from_secs(1);
+const STUCK_FACTOR: f64 = 8.0;
+const STUCK_IN_SILENCE: Duration = Duration::from_secs(3);
 
 /// How far past the bare minimum a link is filled.
 #[derive(Clone, Copy)]
@@ -31,6 +36,7 @@ pub enum Depth {
 
 /// One request, from its start.
 pub struct Ticket {
+    number: u64,
     started: Instant,
     delivered_before: u64,
 }
@@ -48,7 +54,12 @@ pub struct Link {
     max_requests: usize,
     /// Allowed before anything is known of the link.
     first_requests: usize,
-    in_flight: usize,
+    /// When each request started, but for those that are stuck in a dead part of the source.
+    in_flight: BTreeMap<u64, Instant>,
+    stuck: usize,
+    started: u64,
+    /// The number of the latest request that has been answered, and when any last was.
+    answered: (u64, Instant),
     peak: usize,
     delivered: u64,
     /// The best delivery rates, in bytes a second, of the period that began then and the one before.
@@ -70,7 +81,10 @@ impl Link {
         Self {
             max_requests,
             first_requests,
-            in_flight: 0,
+            in_flight: BTreeMap::new(),
+            stuck: 0,
+            started: 0,
+            answered: (0, now),
             peak: 0,
             delivered: 0,
             rates: (now, [0.0; 2]),
@@ -87,7 +101,28 @@ impl Link {
 
     pub fn has_room(&mut self, depth: Depth, throttled: u64, now: Instant) -> bool {
         self.heed_throttling(throttled);
-        self.in_flight < self.limit(depth, now) && self.paid_until <= now
+        self.set_stuck_aside(now);
+        self.in_flight.len() < self.limit(depth, now) && self.paid_until <= now
+    }
+
+    fn set_stuck_aside(&mut self, now: Instant) {
+        let usual = Duration::from_secs_f64(self.request_seconds * STUCK_FACTOR);
+        while let Some(oldest) = self.in_flight.first_entry() {
+            let is_stuck = match *oldest.key() < self.answered.0 {
+                true => {
+                    now - *oldest.get() > usual.max(STUCK_AFTER) && self.stuck < self.max_requests
+                }
+                false => {
+                    now - self.answered.1.max(*oldest.get()) > usual.max(STUCK_IN_SILENCE)
+                        && self.stuck < self.first_requests
+                }
+            };
+            if !is_stuck {
+                return;
+            }
+            oldest.remove();
+            self.stuck += 1;
+        }
     }
 
     /// When the bandwidth cap next allows a request, if it is in the way.
@@ -103,7 +138,8 @@ impl Link {
     /// Whether requests are queueing, so that more of them would bring no more bytes.
     pub fn is_full(&self, now: Instant) -> bool {
         let queues = |latency| self.stretch(latency) > FULL_STRETCH;
-        self.capped_until(now).is_some() || (self.in_flight > 0 && self.latency.is_some_and(queues))
+        self.capped_until(now).is_some()
+            || (!self.in_flight.is_empty() && self.latency.is_some_and(queues))
     }
 
     fn unloaded_seconds(&self, latency: Latency) -> f64 {
@@ -120,15 +156,18 @@ impl Link {
 
     /// Counts a request, and says when the bandwidth cap lets it be sent.
     pub fn start(&mut self, bytes: u64, now: Instant) -> (Ticket, Option<Instant>) {
-        self.in_flight += 1;
-        self.peak = self.peak.max(self.in_flight);
         let wait_until = self.capped_until(now);
+        self.started += 1;
+        self.in_flight
+            .insert(self.started, wait_until.unwrap_or(now));
+        self.peak = self.peak.max(self.in_flight.len() + self.stuck);
         if let Some(cap) = self.cap {
             let earliest = now.checked_sub(CAP_SLACK).unwrap_or(now);
             let cost = Duration::from_secs_f64(bytes as f64 / cap.max(1) as f64);
             self.paid_until = self.paid_until.max(earliest) + cost;
         }
         let ticket = Ticket {
+            number: self.started,
             started: wait_until.unwrap_or(now),
             delivered_before: self.delivered,
         };
@@ -141,12 +180,13 @@ impl Link {
 
     /// `answer` is when the first byte came and how many came in all, if the request succeeded.
     pub fn end(&mut self, ticket: Ticket, answer: Option<(Instant, u64)>, now: Instant) {
-        let unloaded = self.in_flight <= MIN_REQUESTS;
-        self.in_flight -= 1;
+        let unloaded = self.in_flight.len() <= MIN_REQUESTS;
+        self.stuck -= usize::from(self.in_flight.remove(&ticket.number).is_none());
         self.ended += 1;
         let Some((first_byte, bytes)) = answer else {
             return;
         };
+        self.answered = (self.answered.0.max(ticket.number), now);
         let seconds = (first_byte - ticket.started).as_secs_f64();
         let latency = self.latency.get_or_insert(Latency {
             smoothed: seconds,
@@ -213,7 +253,7 @@ impl Link {
         }
         self.sample = (self.ended, throttled);
         let tolerated = match refused as f64 > (ended + refused) as f64 * THROTTLED_SHARE {
-            true => self.tolerated.min(self.in_flight) * 3 / 4,
+            true => self.tolerated.min(self.in_flight.len()) * 3 / 4,
             false => self.tolerated + self.tolerated / 8 + 1,
         };
         self.tolerated = tolerated.clamp(MIN_REQUESTS, self.max_requests);

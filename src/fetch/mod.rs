@@ -12,11 +12,11 @@ pub use link::Depth;
 
 use crate::{
     cache::{
-        Block, BlockKey, Cache, Claim, FileKey, MAX_FILE_BYTES, Oracle, Reservation, blocks_of,
-        bytes_of,
+        Block, BlockKey, Cache, Claim, FileKey, MAX_FILE_BYTES, Oracle, Presence, Reservation,
+        blocks_of, bytes_of,
     },
-    catalog::{Binding, Catalog, FileId},
-    source::{Attrs, Error, Kind, Result},
+    catalog::{Binding, Bound, Catalog, FileId},
+    source::{Attrs, Error, Kind, Lateness, Result},
     stats::Counter,
 };
 use foldhash::HashMap;
@@ -40,6 +40,8 @@ const FIRST_REQUESTS: usize = 48;
 /// For a store, enough for small samples to fill 100 Gb/s at 30 ms. A directory takes a thread for each.
 const MAX_REQUESTS: usize = 4096;
 const MAX_DIRECTORY_REQUESTS: usize = 512;
+/// Readers' requests that may be late, beside those limits.
+const MAX_LATE_REQUESTS: usize = 1024;
 
 /// One version of one file, with all that it takes to find and fetch its blocks.
 #[derive(Clone)]
@@ -48,19 +50,30 @@ pub struct Sample {
     pub binding: Binding,
     pub key: FileKey,
     pub attrs: Attrs,
+    /// How much of it readers see, which is all unless it has grown under them.
+    pub visible_bytes: u64,
     path: Vec<u8>,
 }
 
 impl Sample {
     /// None unless `id` is a file whose version is known.
     pub fn of(catalog: &Catalog, id: FileId) -> Option<Self> {
-        let (binding, attrs) = catalog.nodes.bound(id)?;
+        Self::bound(catalog, id, catalog.nodes.bound(id)?)
+    }
+
+    pub fn bound(catalog: &Catalog, id: FileId, bound: Bound) -> Option<Self> {
+        if bound.attrs.kind != Kind::File || bound.binding.is_following() {
+            return None;
+        }
+        let (binding, visible_bytes) = (bound.binding, bound.visible_bytes());
+        let attrs = bound.attrs;
         let path = catalog.nodes.path(id);
-        (attrs.kind == Kind::File && attrs.size <= MAX_FILE_BYTES).then(|| Self {
+        (attrs.size <= MAX_FILE_BYTES).then(|| Self {
             id,
             binding,
             key: FileKey::new(catalog.identity(), &path, &attrs),
             attrs,
+            visible_bytes,
             path,
         })
     }
@@ -109,7 +122,10 @@ pub struct Fetcher {
     oracle: Arc<Mutex<dyn Oracle>>,
     flights: Mutex<HashMap<BlockKey, Flight>>,
     link: Mutex<Link>,
+    /// Readers' requests that are not late, and all of them.
+    prompt_demands: Semaphore,
     demands: Semaphore,
+    lateness: Lateness,
     runtime: Handle,
     /// Told whenever prefetch may be able to go on.
     pub wake: Notify,
@@ -144,7 +160,9 @@ impl Fetcher {
                 bandwidth,
                 Instant::now(),
             )),
-            demands: Semaphore::new(max_requests),
+            prompt_demands: Semaphore::new(max_requests),
+            demands: Semaphore::new(max_requests + MAX_LATE_REQUESTS),
+            lateness: Lateness::default(),
             runtime: Handle::current(),
             wake: Notify::new(),
             prefetched_bytes: Counter::default(),
@@ -164,6 +182,18 @@ impl Fetcher {
             false => self.cache.spare_buffer(len, &*self.oracle.lock()),
         });
         block.map(|block| (block, Tier::Disk))
+    }
+
+    pub fn is_here_or_coming(&self, sample: &Sample, index: u32) -> bool {
+        let key = sample.key.block(index);
+        self.cache.presence(&key, sample.id) != Presence::Missing || self.is_in_flight(&key)
+    }
+
+    /// Says which file each block from an earlier mount belongs to.
+    pub fn recognise_blocks(&self) {
+        let samples = (self.catalog.nodes.ids()).filter_map(|id| Sample::of(&self.catalog, id));
+        self.cache
+            .recognise(samples.map(|sample| (sample.id, sample.key)));
     }
 
     /// Starts to fetch whichever of `blocks` is None and not on its way yet.
@@ -234,7 +264,8 @@ impl Fetcher {
     }
 
     async fn fetch_for_reader(self: Arc<Self>, sample: Sample, blocks: Range<u32>) {
-        let _turn = self.demands.acquire().await;
+        let _place = self.demands.acquire().await;
+        let turn = self.prompt_demands.acquire().await;
         let mut room = VecDeque::new();
         {
             let oracle = self.oracle.lock();
@@ -254,7 +285,8 @@ impl Fetcher {
             return self.fail(&sample, blocks, room, Error::Failed("out of memory".into()));
         }
         let start = self.start(&sample, blocks.clone());
-        self.fetch(&sample, blocks, room, start).await;
+        let fetched = self.fetch(&sample, blocks, room, start);
+        self.lateness.watch(fetched, || drop(turn)).await;
     }
 
     fn start(&self, sample: &Sample, blocks: Range<u32>) -> (Ticket, Option<Instant>) {

@@ -4,7 +4,8 @@
 //! has no opens, so all state goes by inode. Changes never arrive, since the mount is read-only.
 
 use super::{
-    attr::{errno, file_attr, file_type},
+    attr::{errno, file_attr},
+    parking::Parking,
     process,
     waiters::{Release, Waiters},
 };
@@ -14,7 +15,7 @@ use crate::{
     control::Server,
     source::{Kind, Result},
     sys::{ioctl, journal},
-    vfs::{Data, DirEntry, Entry, Outcome, Vfs},
+    vfs::{Data, Entry, Outcome, Vfs},
 };
 use fuser::{
     Errno, FileHandle, Filesystem, Generation, INodeNo, InitFlags, IoctlFlags, KernelConfig,
@@ -34,35 +35,15 @@ pub(super) const MAX_NAME_BYTES: usize = 255;
 /// The largest READ. The kernel takes it from the largest write.
 const MAX_READ_BYTES: u32 = 1 << 20;
 const ACCESS_ACL: &str = "system.posix_acl_access";
-/// What a READDIRPLUS entry takes beside its name.
-const ENTRY_BYTES: usize = 152;
 
 pub struct Adapter {
     pub(super) vfs: Arc<Vfs>,
+    pub(super) parking: Arc<Parking>,
+    /// Whether programs can change names, for which the kernel locks a directory against all lookups.
+    pub(super) has_creates: bool,
     control: Arc<Server>,
     runtime: Handle,
     waiters: Arc<Waiters>,
-}
-
-/// What a READDIR is answered from.
-pub(super) struct Listing {
-    vfs: Arc<Vfs>,
-    /// The directory is still being listed, and its reader only gets a dot and comes back.
-    pub(super) is_pending: bool,
-}
-
-impl Listing {
-    pub(super) fn list(&self, dir: FileId, offset: u64, mut add: impl FnMut(DirEntry<'_>) -> bool) {
-        self.vfs
-            .list(dir, offset, |entry| add(entry) && !self.is_pending);
-    }
-}
-
-impl std::ops::Deref for Listing {
-    type Target = Vfs;
-    fn deref(&self) -> &Vfs {
-        &self.vfs
-    }
 }
 
 /// Resolves an inode number or answers `ESTALE`.
@@ -79,6 +60,8 @@ impl Adapter {
     pub fn new(vfs: Arc<Vfs>, runtime: Handle, supervisor_pid: u32) -> Self {
         let control = Server::new(vfs.clone(), runtime.clone(), supervisor_pid);
         Self {
+            parking: Parking::new(vfs.catalog.clone()),
+            has_creates: false,
             vfs,
             control,
             runtime,
@@ -103,7 +86,7 @@ impl Adapter {
 
     /// As `later`. The `retry` outcome makes a caller repeat its request with no harm done, which
     /// lets go of a killed one that cannot be seen.
-    fn later_or_retry<T: Send + 'static>(
+    pub(super) fn later_or_retry<T: Send + 'static>(
         &self,
         request: &Request,
         retry: Option<std::result::Result<T, Errno>>,
@@ -122,34 +105,6 @@ impl Adapter {
                 _ => answer(Err(Errno::EINTR)),
             }
         });
-    }
-
-    pub(super) fn list(
-        &self,
-        request: &Request,
-        (dir, offset): (FileId, u64),
-        answer: impl FnOnce(std::result::Result<&Listing, Errno>) + Send + 'static,
-    ) {
-        if self.vfs.catalog.nodes.kind(dir) != Kind::Directory {
-            return answer(Err(Errno::ENOTDIR));
-        }
-        let listing = |is_pending| Listing {
-            vfs: self.vfs.clone(),
-            is_pending,
-        };
-        let whole = listing(false);
-        if self.vfs.can_list(dir, offset) {
-            return answer(Ok(&whole));
-        }
-        // Past its first entry, a listing is not revalidated, so an expired one gets no retry.
-        let is_new = offset == 0 && !self.vfs.can_list(dir, 1);
-        let listed = async move { whole.catalog.list_for_reader(dir).await.map(|()| whole) };
-        self.later_or_retry(
-            request,
-            is_new.then(|| Ok(listing(true))),
-            listed,
-            |listing| answer(listing.as_ref().map_err(|errno| *errno)),
-        );
     }
 }
 
@@ -174,7 +129,9 @@ fn send_attrs(
     lease: std::result::Result<Duration, Errno>,
 ) {
     match lease.and_then(|lease| Ok((lease, vfs.catalog.shown(id).ok_or(Errno::ESTALE)?))) {
-        Ok((lease, attrs)) => reply.attr(&lease, &file_attr(id, &attrs)),
+        Ok((lease, attrs)) => {
+            reply.attr(&vfs.catalog.unless_ended(id, lease), &file_attr(id, &attrs))
+        }
         Err(errno) => reply.error(errno),
     }
 }
@@ -188,35 +145,6 @@ pub(super) fn send_xattr(reply: ReplyXattr, value: &[u8], room: u32) {
         0 => reply.size(value.len() as u32),
         room if room < value.len() => reply.error(Errno::ERANGE),
         _ => reply.data(value),
-    }
-}
-
-/// Says whether there was room.
-pub(super) fn add_entry(reply: &mut ReplyDirectory, entry: &DirEntry<'_>) -> bool {
-    let (ino, name) = (INodeNo(entry.id.0.into()), OsStr::from_bytes(entry.name));
-    !reply.add(ino, entry.next_offset, file_type(entry.kind), name)
-}
-
-pub(super) fn add_entry_plus(
-    reply: &mut ReplyDirectoryPlus,
-    vfs: &Vfs,
-    entry: &DirEntry<'_>,
-) -> bool {
-    let (next, name) = (entry.next_offset, OsStr::from_bytes(entry.name));
-    if reply.remaining_capacity() < (ENTRY_BYTES + name.len()).next_multiple_of(8) {
-        return false;
-    }
-    !match vfs.hold_listed(entry) {
-        Some(Entry { id, attrs, lease }) => {
-            let attr = file_attr(id, &attrs);
-            reply.add_with_ttls(next, name, &lease.attrs, &lease.name, &attr, Generation(0))
-        }
-        None => reply.add_without_attr(
-            INodeNo(entry.id.0.into()),
-            next,
-            file_type(entry.kind),
-            name,
-        ),
     }
 }
 
@@ -254,17 +182,12 @@ impl Filesystem for Adapter {
         if name.len() > MAX_NAME_BYTES {
             return reply.error(Errno::ENAMETOOLONG);
         }
-        if let Some(entry) = self.vfs.lookup_known(dir, name) {
-            return send_entry(reply, entry.map_err(|error| errno(&error)));
-        }
-        // The kernel walks a path again after one `ESTALE`. It would also drop a directory that it
-        // knows, and the mounts beneath it.
-        let catalog = &self.vfs.catalog;
-        let is_dir = |id| catalog.nodes.kind(id) == Kind::Directory;
-        let retry = (!catalog.child(dir, name).is_some_and(is_dir)).then_some(Err(Errno::ESTALE));
-        let (vfs, name) = (self.vfs.clone(), name.to_vec());
-        let entry = async move { vfs.lookup(dir, &name).await };
-        self.later_or_retry(request, retry, entry, |entry| send_entry(reply, entry));
+        self.look_up(
+            request,
+            (dir, name),
+            |_| true,
+            |entry| send_entry(reply, entry),
+        );
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
@@ -275,11 +198,22 @@ impl Filesystem for Adapter {
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         let id = file_id!(self, ino, reply);
-        if let Some(lease) = self.vfs.catalog.attrs_lease(id) {
+        let parked = self.parking.arrive(request.pid(), id);
+        if let Some(lease) = self
+            .vfs
+            .catalog
+            .attrs_lease(id)
+            .filter(|_| parked.is_none())
+        {
             return send_attrs(reply, &self.vfs, id, Ok(lease));
         }
         let (vfs, catalog) = (self.vfs.clone(), self.vfs.catalog.clone());
-        let lease = async move { catalog.confirm_attrs(id).await };
+        let lease = async move {
+            if let Some(parked) = parked {
+                parked.await?;
+            }
+            catalog.confirm_attrs(id).await
+        };
         self.later(request, lease, move |lease| {
             send_attrs(reply, &vfs, id, lease)
         });
@@ -347,16 +281,9 @@ impl Filesystem for Adapter {
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
-        mut reply: ReplyDirectory,
+        reply: ReplyDirectory,
     ) {
-        let dir = file_id!(self, ino, reply);
-        self.list(request, (dir, offset), move |vfs| match vfs {
-            Ok(vfs) => {
-                vfs.list(dir, offset, |entry| add_entry(&mut reply, &entry));
-                reply.ok();
-            }
-            Err(errno) => reply.error(errno),
-        });
+        self.send_listing(request, file_id!(self, ino, reply), offset, reply);
     }
 
     fn readdirplus(
@@ -365,16 +292,9 @@ impl Filesystem for Adapter {
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
-        mut reply: ReplyDirectoryPlus,
+        reply: ReplyDirectoryPlus,
     ) {
-        let dir = file_id!(self, ino, reply);
-        self.list(request, (dir, offset), move |vfs| match vfs {
-            Ok(vfs) => {
-                vfs.list(dir, offset, |entry| add_entry_plus(&mut reply, vfs, &entry));
-                reply.ok();
-            }
-            Err(errno) => reply.error(errno),
-        });
+        self.send_listing(request, file_id!(self, ino, reply), offset, reply);
     }
 
     /// Shows the disk tier, so that `df` says how full the cache is.

@@ -2,7 +2,10 @@
 
 mod adapter;
 mod attr;
+mod names;
 mod overlay;
+mod page;
+mod parking;
 mod process;
 pub mod session;
 mod waiters;

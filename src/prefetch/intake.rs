@@ -120,8 +120,13 @@ impl Prefetcher {
             let among_many =
                 len >= LIST_FROM_ENTRIES && (is_past_start || self.fetcher.catalog.lists_attrs());
             let started = Instant::now();
-            let found = self.find_all(caller, base, &batch, among_many).await;
+            let found = self.find_all(caller, base, &batch, among_many, true).await;
             for (entry, found) in batch.iter().zip(found) {
+                if found == Some(FileId::NONE) {
+                    receipt.found += 1;
+                    items.push(Item::MISSING);
+                    continue;
+                }
                 let file = found
                     .filter(|&id| nodes.kind(id) == Kind::File)
                     .map(|id| nodes.origin(id));
@@ -206,33 +211,43 @@ impl Prefetcher {
         }
     }
 
-    /// What each entry's path leads to, if it exists and `caller` may read it.
+    /// What each entry's path leads to, if it exists and `caller` may read it. With `skips_hung`,
+    /// the few that lie in a part of the source that does not answer lead to `FileId::NONE`.
     pub(super) async fn find_all(
         &self,
         caller: &Caller,
         base: FileId,
         entries: &[wire::Entry<'_>],
         among_many: bool,
+        skips_hung: bool,
     ) -> Vec<Option<FileId>> {
         let catalog = &self.fetcher.catalog;
         let known = entries
             .iter()
             .map(|entry| catalog.resolve_known(caller, base, entry.path));
         let mut found: Vec<_> = known.collect();
-        let unknown: Vec<usize> = (0..found.len()).filter(|&at| found[at].is_none()).collect();
-        let mut asked = stream::iter(unknown)
-            .map(|at| async move {
-                (
-                    at,
-                    catalog
-                        .resolve(caller, base, entries[at].path, among_many)
-                        .await,
-                )
-            })
-            .buffer_unordered(PARALLEL_LOOKUPS);
-        while let Some((at, id)) = asked.next().await {
-            found[at] = Some(id);
+        for gives_up in [skips_hung, false] {
+            let unknown: Vec<usize> = (0..found.len()).filter(|&at| found[at].is_none()).collect();
+            let mut asked = stream::iter(unknown)
+                .map(|at| async move {
+                    tokio::select! {
+                        biased;
+                        id = catalog.resolve(caller, base, entries[at].path, among_many) => (at, Some(id)),
+                        () = catalog.source.stalled(), if gives_up => (at, None),
+                    }
+                })
+                .buffer_unordered(PARALLEL_LOOKUPS);
+            while let Some((at, id)) = asked.next().await {
+                found[at] = id;
+            }
+            // If most are unanswered, so would the next be, and the plan waits for the source.
+            if found.iter().filter(|id| id.is_none()).count() * 2 <= found.len() {
+                break;
+            }
         }
-        found.into_iter().map(|id| id?.ok()).collect()
+        found
+            .into_iter()
+            .map(|id| id.unwrap_or(Ok(FileId::NONE)).ok())
+            .collect()
     }
 }

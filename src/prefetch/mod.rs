@@ -8,6 +8,7 @@ mod keep;
 mod order;
 mod pass;
 mod passes;
+mod pins;
 mod plan;
 mod plans;
 mod predictors;
@@ -78,6 +79,7 @@ impl Prefetcher {
         });
         tokio::spawn(prefetcher.clone().restore_plans());
         tokio::spawn(prefetcher.clone().run());
+        tokio::spawn(prefetcher.clone().end_pins_now_and_then());
         prefetcher
     }
 
@@ -172,7 +174,9 @@ impl Prefetcher {
 
     async fn confirm(self: Arc<Self>, id: FileId) {
         let catalog = &self.fetcher.catalog;
-        let _ = catalog.confirm(id, catalog.early_horizon()).await;
+        catalog
+            .confirm_unless_hung(id, catalog.early_horizon())
+            .await;
         self.predictors.lock().confirming.under_way.remove(&id);
         self.fetcher.wake.notify_one();
     }

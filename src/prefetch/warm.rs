@@ -65,7 +65,7 @@ impl Drop for Running<'_> {
 
 impl Prefetcher {
     pub async fn warm(
-        &self,
+        self: &Arc<Self>,
         caller: &Caller,
         base: FileId,
         body: &[u8],
@@ -80,11 +80,41 @@ impl Prefetcher {
             // What is cached can be checked and pinned by the names that are known.
             () = catalog.source.outage() => gather(LONG_AGO).await?,
         };
+        if !options.check && !self.fits(&files, options).await {
+            tokio::select! {
+                biased;
+                revalidated = self.revalidate_pins() => revalidated?,
+                () = catalog.source.stalled() => {}
+            }
+        }
         self.measure(&mut files, options, &mut progress).await?;
         if options.check {
             self.count_cached(&files, &mut progress, |_| {}).await;
             return Ok(progress);
         }
+        self.bring_to_disk(files, options, progress, report).await
+    }
+
+    /// False if pins may be what keeps some of `files` out.
+    async fn fits(&self, files: &[FileId], options: WarmOptions) -> bool {
+        let whole = WarmOptions {
+            what_fits: false,
+            ..options
+        };
+        self.fetcher.cache.stats().1.pinned_bytes == 0
+            || (self
+                .measure(&mut files.to_vec(), whole, &mut WarmProgress::default())
+                .await)
+                .is_ok()
+    }
+
+    pub(super) async fn bring_to_disk(
+        &self,
+        files: Vec<FileId>,
+        options: WarmOptions,
+        mut progress: WarmProgress,
+        report: &(dyn Fn(&WarmProgress) + Sync),
+    ) -> Result<WarmProgress> {
         let mut members = Bits::default();
         for file in &files {
             members.insert(file.0);
@@ -174,7 +204,7 @@ impl Prefetcher {
             let mut ids = Vec::new();
             for (entry, id) in batch
                 .iter()
-                .zip(self.find_all(caller, base, &batch, len > 256).await)
+                .zip(self.find_all(caller, base, &batch, len > 256, false).await)
             {
                 match id {
                     Some(dir) if nodes.kind(dir) == Kind::Directory => {

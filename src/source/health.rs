@@ -1,13 +1,23 @@
 //! Whether the source is answering. Metadata and data are judged apart, since one can fail alone.
 //!
+//! The whole source is down when nothing is answered. A part of it, such as one Lustre server, is
+//! down when some request for metadata hangs while others are answered.
+//!
 //! Only requests that somebody wanted are evidence: nothing here probes the source.
 
 use parking_lot::Mutex;
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 use tokio::{sync::Notify, time::Instant};
 
 /// With no request waiting, an outage is believed for this long after its last evidence.
 const BELIEF: Duration = Duration::from_secs(5);
+/// A request for metadata that has had no answer for this long hangs.
+const HUNG_AFTER: Duration = Duration::from_millis(2_750);
+/// While some request hangs, another is given this long, or twice what the slowest answers take.
+const LEAST_WAIT: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Lane {
@@ -18,12 +28,12 @@ pub enum Lane {
 impl Lane {
     /// For how long requests must fail, or meet silence, with no answer to any other.
     fn tolerance(self, failed: bool) -> Duration {
-        Duration::from_millis(match (self, failed) {
-            (Self::Metadata, true) => 500,
-            (Self::Metadata, false) => 4_000,
-            (Self::Data, true) => 2_000,
-            (Self::Data, false) => 10_000,
-        })
+        match (self, failed) {
+            (Self::Metadata, true) => Duration::from_millis(500),
+            (Self::Metadata, false) => HUNG_AFTER,
+            (Self::Data, true) => Duration::from_secs(2),
+            (Self::Data, false) => Duration::from_secs(10),
+        }
     }
 }
 
@@ -36,6 +46,10 @@ pub struct Health {
 struct State {
     lanes: [LaneState; 2],
     reachable: bool,
+    /// Requests for metadata that hang.
+    hung: usize,
+    /// The longest that a recent answer about metadata took: it rises at once and falls slowly.
+    slowest: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -66,6 +80,8 @@ impl Health {
             state: Mutex::new(State {
                 lanes: [lane; 2],
                 reachable: true,
+                hung: 0,
+                slowest: Duration::ZERO,
             }),
             went: Notify::new(),
         }
@@ -85,6 +101,37 @@ impl Health {
         }
     }
 
+    pub async fn stalled(&self) {
+        let started = Instant::now();
+        let late = async {
+            loop {
+                let went = self.went.notified();
+                let wait = {
+                    let state = self.state.lock();
+                    (state.hung > 0).then(|| LEAST_WAIT.max(state.slowest * 2))
+                };
+                match wait {
+                    Some(wait) if started.elapsed() >= wait => return,
+                    Some(wait) => tokio::time::sleep_until(started + wait).await,
+                    None => went.await,
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = self.outage() => {}
+            () = late => {}
+        }
+    }
+
+    pub fn hung(&self) -> usize {
+        self.state.lock().hung
+    }
+
+    pub fn has_answered_since(&self, moment: Instant) -> bool {
+        self.state.lock().lanes[Lane::Metadata as usize].answered > moment
+    }
+
     /// Counts one operation as waiting for as long as the result lives.
     pub fn watch(&self, lane: Lane) -> Watch<'_> {
         let state = &mut self.state.lock().lanes[lane as usize];
@@ -95,6 +142,8 @@ impl Health {
             health: self,
             lane,
             started: Instant::now(),
+            sent: Instant::now(),
+            is_hung: AtomicBool::new(false),
         }
     }
 }
@@ -103,6 +152,8 @@ pub struct Watch<'a> {
     health: &'a Health,
     lane: Lane,
     started: Instant,
+    sent: Instant,
+    is_hung: AtomicBool,
 }
 
 impl Watch<'_> {
@@ -112,12 +163,22 @@ impl Watch<'_> {
         answered.max(self.started)
     }
 
+    /// Notes that the operation has left its queue.
+    pub fn sent(&mut self) {
+        self.sent = Instant::now();
+    }
+
     pub fn answered(&self) {
         let mut state = self.health.state.lock();
+        if self.is_hung.swap(false, Relaxed) {
+            state.hung -= 1;
+        } else if self.lane == Lane::Metadata {
+            state.slowest = self.sent.elapsed().max(state.slowest - state.slowest / 8);
+        }
         let lane = &mut state.lanes[self.lane as usize];
         (lane.answered, lane.down) = (Instant::now(), None);
         let failing = |lane: &LaneState| lane.down.is_some() && lane.waiting > 0;
-        if !state.reachable && !state.lanes.iter().any(failing) {
+        if !state.reachable && state.hung == 0 && !state.lanes.iter().any(failing) {
             state.reachable = true;
             drop(state);
             tracing::info!(source = ?self.health.source, "the source is reachable again");
@@ -126,21 +187,29 @@ impl Watch<'_> {
 
     /// Reports that this operation still waits, after repeated failures or in silence.
     pub fn unanswered(&self, failure: Option<&super::Error>) {
-        if self.quiet_since().elapsed() < self.lane.tolerance(failure.is_some()) {
+        let is_down = self.quiet_since().elapsed() >= self.lane.tolerance(failure.is_some());
+        let begins_to_hang = self.lane == Lane::Metadata
+            && self.sent.elapsed() >= HUNG_AFTER
+            && !self.is_hung.swap(true, Relaxed);
+        if !is_down && !begins_to_hang {
             return;
         }
         let mut state = self.health.state.lock();
-        let was_down = state.lanes[self.lane as usize].down.replace(Instant::now());
+        state.hung += usize::from(begins_to_hang);
+        let down = &mut state.lanes[self.lane as usize].down;
+        let goes_down = is_down && down.replace(Instant::now()).is_none();
+        let is_news = goes_down || (begins_to_hang && state.hung == 1);
         let was_reachable = std::mem::replace(&mut state.reachable, false);
         drop(state);
-        if was_down.is_none() {
+        if is_news {
             self.health.went.notify_waiters();
         }
         if was_reachable {
             tracing::warn!(
                 source = ?self.health.source,
                 cause = failure.map_or("no answer".into(), ToString::to_string),
-                "the source is unreachable; what is cached is served, and other reads wait"
+                "{}the source is unreachable; what is cached is served, and other reads wait",
+                if is_down { "" } else { "part of " },
             );
         }
     }
@@ -148,6 +217,8 @@ impl Watch<'_> {
 
 impl Drop for Watch<'_> {
     fn drop(&mut self) {
-        self.health.state.lock().lanes[self.lane as usize].waiting -= 1;
+        let mut state = self.health.state.lock();
+        state.lanes[self.lane as usize].waiting -= 1;
+        state.hung -= usize::from(*self.is_hung.get_mut());
     }
 }

@@ -9,6 +9,7 @@ mod directory;
 mod health;
 mod hedge;
 mod keyspace;
+mod lateness;
 mod listing;
 mod location;
 mod retry;
@@ -16,7 +17,9 @@ mod scan;
 mod shared;
 mod store;
 
-pub use attrs::{Attrs, Kind, Version};
+pub use attrs::{Attrs, Inode, Kind, Version};
+pub use directory::{Directory, grants_everyone};
+pub use lateness::Lateness;
 pub use listing::{Entry, Listing};
 pub use location::{Access, Bucket, Cloud, Location};
 pub use shared::{SharedCache, SharedStats};
@@ -74,6 +77,8 @@ impl Error {
 /// The size of each pool of buffers: a directory source has one, and a shared cache two.
 const BUFFER_BYTES: usize = 32 << 20;
 
+pub const CURRENT_BYTES: u64 = directory::CHUNK_BYTES;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Where a page of a listing starts.
@@ -107,6 +112,11 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Whether listings carry attributes, so that one confirms every file in it.
     fn lists_attrs(&self) -> bool;
+
+    /// The source as a directory, whose files can change in place and have rights of their own.
+    fn directory(&self) -> Option<&Directory> {
+        None
+    }
 
     /// Whether a listing can start at [`Cursor::After`].
     fn seeks(&self) -> bool {
@@ -242,7 +252,35 @@ impl Source {
         self.retrier.ask(Request::Stat, attempt).await
     }
 
-    /// Gives `sink` each byte of `range` once, in order.
+    /// As [`Directory::stat_above`]. A store's directories have no attributes.
+    pub async fn stat_above(&self, path: &[u8], from_server: bool) -> Result<Vec<Attrs>> {
+        let Some(directory) = self.backend.directory() else {
+            return Ok(Vec::new());
+        };
+        let attempt = || directory.stat_above(path, from_server);
+        self.retrier.ask(Request::StatAbove, attempt).await
+    }
+
+    /// Reads at most [`CURRENT_BYTES`] of whatever a file of a directory source holds now, and then
+    /// its attributes. The bytes belong to no version until the caller has shown that they do.
+    pub async fn read_current(
+        &self,
+        path: &[u8],
+        attrs: &Attrs,
+        range: Range<u64>,
+    ) -> Result<(Bytes, Attrs)> {
+        let directory = self.backend.directory().ok_or(Error::Changed)?;
+        let mut patience = Patience::new(&self.retrier, Request::Read);
+        let attempt = || directory.read_current(path, attrs, range.clone());
+        let (bytes, attrs) = patience.until_answered(attempt).await?;
+        patience.progressed();
+        let fetched_bytes = &self.retrier.counts.fetched_bytes;
+        fetched_bytes.fetch_add(bytes.len() as u64, Relaxed);
+        Ok((bytes, attrs))
+    }
+
+    /// Gives `sink` each byte of `range` once, in order. A file that has only just changed is
+    /// first given time to settle.
     pub async fn read(
         &self,
         path: &[u8],
@@ -252,6 +290,11 @@ impl Source {
     ) -> Result<()> {
         if range.end > attrs.size {
             return Err(Error::Failed("read past the end of a file".into()));
+        }
+        let directory = self.backend.directory();
+        let unsettled = directory.map(|it| it.settles_in(attrs, Duration::ZERO));
+        if let Some(wait) = unsettled.filter(|wait| !wait.is_zero()) {
+            sleep(wait).await;
         }
         let mut patience = Patience::new(&self.retrier, Request::Read);
         while !range.is_empty() {
@@ -290,6 +333,22 @@ impl Source {
     /// Returns once requests for metadata go unanswered, and at once while they do.
     pub async fn outage(&self) {
         self.retrier.health.outage().await
+    }
+
+    /// Returns once an answer about metadata that is awaited from now on is unlikely to come
+    /// soon: in an outage, or when it is late while some part of the source does not answer.
+    pub async fn stalled(&self) {
+        self.retrier.health.stalled().await
+    }
+
+    /// How many requests for metadata have gone unanswered for seconds.
+    pub fn hung_requests(&self) -> usize {
+        self.retrier.health.hung()
+    }
+
+    /// Whether any request for metadata has been answered since `moment`.
+    pub fn has_answered_since(&self, moment: Instant) -> bool {
+        self.retrier.health.has_answered_since(moment)
     }
 
     /// How many requests the source has throttled.

@@ -7,6 +7,7 @@ use super::{
     Backend, Error, Result,
     health::{Health, Lane, Watch},
     hedge::Hedger,
+    lateness::Lateness,
     scan::Skipped,
 };
 use futures_util::future::OptionFuture;
@@ -29,17 +30,22 @@ const TICK: Duration = Duration::from_millis(250);
 /// A page of a listing is about 350 KB while it is parsed.
 const MAX_LISTS: usize = 48;
 const MAX_STATS: usize = 128;
+/// Requests that are late do not count against those limits, but against these multiples of them.
+const LATE_LISTS: usize = 4;
+const LATE_STATS: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Request {
     Read,
     List,
     Stat,
+    /// Of the directories above a name. The kernel usually answers it, so it is not in the stats.
+    StatAbove,
 }
 
 #[derive(Default)]
 pub struct Counts {
-    requests: [AtomicU64; 3],
+    requests: [AtomicU64; 4],
     pub fetched_bytes: AtomicU64,
     pub retries: AtomicU64,
     pub throttled: AtomicU64,
@@ -60,8 +66,25 @@ pub struct Retrier {
     timeout: Duration,
     repeats: bool,
     hedger: Mutex<Hedger>,
-    lists: Semaphore,
-    stats: Semaphore,
+    lists: Limit,
+    stats: Limit,
+}
+
+/// A bound on requests in flight that those to a dead part of the source cannot use up.
+struct Limit {
+    prompt: Semaphore,
+    all: Semaphore,
+    lateness: Lateness,
+}
+
+impl Limit {
+    fn new(prompt: usize, multiple: usize) -> Self {
+        Self {
+            prompt: Semaphore::new(prompt),
+            all: Semaphore::new(prompt * multiple),
+            lateness: Lateness::default(),
+        }
+    }
 }
 
 impl Retrier {
@@ -73,8 +96,8 @@ impl Retrier {
             timeout,
             repeats: backend.worth_repeating(),
             hedger: Mutex::default(),
-            lists: Semaphore::new(MAX_LISTS),
-            stats: Semaphore::new(MAX_STATS),
+            lists: Limit::new(MAX_LISTS, LATE_LISTS),
+            stats: Limit::new(MAX_STATS, LATE_STATS),
         }
     }
 
@@ -87,7 +110,7 @@ impl Retrier {
     }
 
     pub fn has_room_for_a_list(&self) -> bool {
-        self.lists.available_permits() > 0
+        self.lists.prompt.available_permits() > 0
     }
 
     /// Makes a request for metadata, once there is room for it.
@@ -96,13 +119,17 @@ impl Retrier {
         F: Future<Output = Result<T>>,
     {
         let mut patience = Patience::new(self, request);
-        let _place = match request {
-            Request::List => self.lists.acquire().await,
-            _ => self.stats.acquire().await,
+        let limit = match request {
+            Request::List => &self.lists,
+            _ => &self.stats,
         };
+        let _place = limit.all.acquire().await;
+        let prompt = limit.prompt.acquire().await;
         // Time in a queue that moves is not time without progress.
         patience.progress = patience.watch.quiet_since();
-        patience.until_answered(attempt).await
+        patience.watch.sent();
+        let answer = patience.until_answered(attempt);
+        limit.lateness.watch(answer, || drop(prompt)).await
     }
 }
 
@@ -119,7 +146,7 @@ impl<'a> Patience<'a> {
     pub fn new(retrier: &'a Retrier, request: Request) -> Self {
         let lane = match request {
             Request::Read => Lane::Data,
-            Request::List | Request::Stat => Lane::Metadata,
+            Request::List | Request::Stat | Request::StatAbove => Lane::Metadata,
         };
         Self {
             retrier,

@@ -256,7 +256,7 @@ async fn one_slow_read_is_hedged_and_a_full_link_is_not() {
 
 #[tokio::test(start_paused = true)]
 async fn an_outage_lasts_from_unanswered_metadata_to_the_next_answer() {
-    for (fate, noticed_ms) in [(down(), 500..1300), (Fate::Hang, 4000..4500)] {
+    for (fate, noticed_ms) in [(down(), 500..1300), (Fate::Hang, 2750..3250)] {
         let (backend, source) = source_of(Scripted::default());
         *backend.usual.lock() = Some(fate);
         let (start, asker) = (Instant::now(), source.clone());

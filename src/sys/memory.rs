@@ -186,7 +186,8 @@ const MAX_CHUNKS: usize = 2048;
 const WORD_BYTES: usize = size_of::<u64>();
 
 /// Two tables that only grow, in one file that another process can take over: words, and a log of
-/// byte strings that never change once appended. The tables take the file's chunks in turn.
+/// byte strings that never change once appended, with some groups of words among them.
+/// The tables take the file's chunks in turn.
 pub struct SharedTables {
     file: File,
     chunks: Box<[OnceLock<Mapping>]>,
@@ -225,29 +226,54 @@ impl SharedTables {
 
     /// Adds `bytes` to the log, and returns where they are, which is never 0.
     pub fn append(&self, bytes: &[u8]) -> io::Result<u64> {
-        assert!(bytes.len() <= CHUNK_BYTES);
+        // SAFETY: `extend_log` lends room for `bytes`, which nobody else can reach yet.
+        self.extend_log(bytes.len(), 1, |to| unsafe {
+            std::ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len());
+        })
+    }
+
+    /// Adds `count` words of zeros to the log, and returns where they are, counted in words.
+    pub fn append_words(&self, count: usize) -> io::Result<u64> {
+        let len = count * WORD_BYTES;
+        // SAFETY: as in `append`.
+        let at = self.extend_log(len, WORD_BYTES, |to| unsafe { to.write_bytes(0, len) })?;
+        Ok(at / WORD_BYTES as u64)
+    }
+
+    /// At most as many words as [`SharedTables::append_words`] put at `at`.
+    pub fn log_words(&self, at: u64, count: usize) -> &[AtomicU64] {
+        let start = self.in_log(at * WORD_BYTES as u64, count * WORD_BYTES);
+        // SAFETY: aligned, inside the chunk, and only ever seen as atomics.
+        unsafe { slice::from_raw_parts(start.cast(), count) }
+    }
+
+    fn extend_log(&self, len: usize, align: usize, fill: impl FnOnce(*mut u8)) -> io::Result<u64> {
+        if len > CHUNK_BYTES {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
         let _growing = self.growing.lock();
-        let mut at = (self.log_len() as usize).max(WORD_BYTES);
-        if at % CHUNK_BYTES + bytes.len() > CHUNK_BYTES {
+        let mut at = (self.log_len() as usize)
+            .max(WORD_BYTES)
+            .next_multiple_of(align);
+        if at % CHUNK_BYTES + len > CHUNK_BYTES {
             at = at.next_multiple_of(CHUNK_BYTES);
         }
         let chunk = self.map(at / CHUNK_BYTES * 2 + 1)?;
-        // SAFETY: inside the chunk and past the log's end, which `bytes` lends to nobody.
-        unsafe {
-            let to = chunk.start.add(at % CHUNK_BYTES);
-            std::ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len());
-        }
-        let end = (at + bytes.len()) as u64;
-        self.log_end().store(end, Ordering::Release);
+        fill(chunk.start.wrapping_add(at % CHUNK_BYTES));
+        self.log_end().store((at + len) as u64, Ordering::Release);
         Ok(at as u64)
     }
 
     pub fn bytes(&self, at: u64, len: usize) -> &[u8] {
+        // SAFETY: inside the chunk and before the log's end, so never written again.
+        unsafe { slice::from_raw_parts(self.in_log(at, len), len) }
+    }
+
+    fn in_log(&self, at: u64, len: usize) -> *const u8 {
         let (at, end) = (at as usize, self.log_len() as usize);
         assert!(at >= WORD_BYTES && at + len <= end && at % CHUNK_BYTES + len <= CHUNK_BYTES);
         let chunk = self.chunk(at / CHUNK_BYTES * 2 + 1);
-        // SAFETY: inside the chunk and before the log's end, so never written again.
-        unsafe { slice::from_raw_parts(chunk.start.add(at % CHUNK_BYTES), len) }
+        chunk.start.wrapping_add(at % CHUNK_BYTES)
     }
 
     pub fn log_len(&self) -> u64 {

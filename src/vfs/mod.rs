@@ -3,24 +3,28 @@
 //! Whatever can be answered from the cache is answered on the caller's thread. All else comes back
 //! as a future, so that a slow source holds up nobody but those who wait for it.
 
+mod follow;
 mod names;
+mod opening;
 pub mod overlay;
 mod read;
 
 pub use crate::catalog::Ownership;
-pub use names::{DirEntry, Entry};
+pub use names::{DirEntry, Entry, Lookup};
 pub use read::{Data, Outcome};
 
 use crate::{
     cache::{Cache, disk},
     catalog::{Caller, Catalog, FileId, Lifetime},
-    fetch::{Fetcher, Sample},
+    fetch::Fetcher,
     pool::Pool,
     prefetch::Prefetcher,
     source::Source,
     stats::{PrefetchStats, Stats},
 };
 use anyhow::{Context, Result};
+use foldhash::HashMap;
+use parking_lot::Mutex;
 use std::{
     fs::File,
     io::BufReader,
@@ -36,6 +40,7 @@ use std::{
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
 /// Nobody waits longer for a disk to take the names.
 const SAVE_TIMEOUT: Duration = Duration::from_secs(120);
+const IDLE_POLL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -68,6 +73,9 @@ pub struct Vfs {
     reads: read::Counters,
     /// Inodes that the kernel holds, of those that this process gave it.
     held: AtomicU64,
+    opening: opening::Opening,
+    followed: Mutex<HashMap<FileId, Arc<tokio::sync::Mutex<follow::Known>>>>,
+    runtime: tokio::runtime::Handle,
     saver: Pool,
     saved_changes: AtomicU64,
 }
@@ -104,6 +112,7 @@ impl Vfs {
             // Saved names only save time, so whatever part of them can be read will do.
             None => drop(catalog.load(cache.saved_names())),
         }
+        catalog.expect_root();
         let prefetcher = Prefetcher::start(
             catalog.clone(),
             cache.clone(),
@@ -119,22 +128,15 @@ impl Vfs {
             options,
             reads: read::Counters::default(),
             held: AtomicU64::new(0),
+            opening: opening::Opening::default(),
+            followed: Mutex::default(),
+            runtime: tokio::runtime::Handle::current(),
             saver,
         });
-        let recogniser = vfs.clone();
+        let recogniser = vfs.fetcher.clone();
         vfs.saver.spawn(move || recogniser.recognise_blocks());
         tokio::spawn(vfs.clone().save_now_and_then());
         Ok(vfs)
-    }
-
-    fn recognise_blocks(&self) {
-        let samples = self
-            .catalog
-            .nodes
-            .ids()
-            .filter_map(|id| Sample::of(&self.catalog, id));
-        self.cache
-            .recognise(samples.map(|sample| (sample.id, sample.key)));
     }
 
     async fn save_now_and_then(self: Arc<Self>) {
@@ -170,6 +172,7 @@ impl Vfs {
     /// Saves what is only in RAM, and the names. It never waits for the source, and reads go on.
     pub async fn close(self: &Arc<Self>) {
         self.prefetcher.keep_plans();
+        self.prefetcher.end_old_pins().await;
         self.prefetcher.save_ram();
         self.save_names().await;
         if let Err(error) = self.cache.sync().await {
@@ -189,12 +192,17 @@ impl Vfs {
                     .any(|id| unwanted.contains(&nodes.origin(id)))
             };
             let everything = unwanted.contains(&FileId::ROOT);
-            vfs.recognise_blocks();
+            vfs.fetcher.recognise_blocks();
             let bytes = vfs
                 .cache
                 .evict(|id| everything || (id != FileId::NONE && is_unwanted(id)));
-            vfs.catalog
-                .drop_pages(nodes.ids().filter(|&id| everything || is_unwanted(id)));
+            // Dropping a page waits for a read of it, so files with such reads come later.
+            let ids = nodes
+                .ids()
+                .filter(|&id| nodes.is_held(id) && (everything || is_unwanted(id)));
+            let (busy, idle): (Vec<_>, _) = ids.partition(|&id| vfs.reads.is_waiting(id));
+            vfs.catalog.drop_pages(idle.into_iter());
+            vfs.drop_pages_when_idle(busy);
             bytes
         });
         let bytes = evicted.await;
@@ -203,6 +211,17 @@ impl Vfs {
             .await
             .context("cannot write to the cache disk")?;
         Ok(bytes)
+    }
+
+    fn drop_pages_when_idle(self: &Arc<Self>, mut ids: Vec<FileId>) {
+        let vfs = self.clone();
+        self.runtime.spawn(async move {
+            while !ids.is_empty() {
+                tokio::time::sleep(IDLE_POLL).await;
+                let idle = ids.extract_if(.., |&mut id| !vfs.reads.is_waiting(id));
+                vfs.catalog.drop_pages(idle);
+            }
+        });
     }
 
     pub fn stats(&self) -> Stats {

@@ -1,11 +1,13 @@
 //! Lookups and listings as the kernel wants them: with attributes, leases, and a count of what it holds.
 
-use super::Vfs;
+use super::{Vfs, opening::Exposure};
 use crate::{
-    catalog::{FileId, Lease},
+    cache::blocks_of,
+    catalog::{FileId, Lease, Moment},
     source::{Attrs, Error, Kind, Result},
 };
-use std::sync::atomic::Ordering::Relaxed;
+use futures_util::{FutureExt, future::BoxFuture};
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 /// Each inode costs the kernel about a kilobyte, so listings stop handing them out past this many.
 const HELD_FROM_LISTINGS: u64 = 256 << 10;
@@ -28,39 +30,105 @@ pub struct DirEntry<'a> {
     pub next_offset: u64,
 }
 
+impl DirEntry<'static> {
+    pub fn dot(dir: FileId) -> Self {
+        Self {
+            id: dir,
+            name: b".",
+            kind: Kind::Directory,
+            next_offset: 1,
+        }
+    }
+}
+
+/// What a name leads to. The caller passes that to [`Vfs::hold`].
+pub enum Lookup {
+    Now(Result<FileId>),
+    Later(BoxFuture<'static, Result<FileId>>),
+}
+
+impl Lookup {
+    pub async fn finish(self) -> Result<FileId> {
+        match self {
+            Self::Now(found) => found,
+            Self::Later(found) => found.await,
+        }
+    }
+}
+
 impl Vfs {
-    /// None if the source must be asked, which [`Vfs::lookup`] does.
-    pub fn lookup_known(&self, dir: FileId, name: &[u8]) -> Option<Result<Entry>> {
-        let found = self.catalog.known(dir, name, self.catalog.horizon())?;
-        found.iter().for_each(|&id| self.catalog.renew_name(id));
-        Some(found.and_then(|id| self.hold(id)))
+    pub fn lookup(&self, dir: FileId, name: &[u8]) -> Lookup {
+        let known = self.catalog.known(dir, name, self.catalog.horizon());
+        let is_known = match known {
+            Some(Ok(id)) if self.asks_again(self.exposure(id)) => true,
+            Some(found) => {
+                found.iter().for_each(|&id| self.catalog.renew_name(id));
+                return Lookup::Now(found);
+            }
+            None => false,
+        };
+        let (catalog, name) = (self.catalog.clone(), name.to_vec());
+        let found = async move {
+            match is_known {
+                true => catalog.lookup_now(dir, &name).await,
+                false => catalog.lookup(dir, &name).await,
+            }
+        };
+        Lookup::Later(found.boxed())
     }
 
-    pub async fn lookup(&self, dir: FileId, name: &[u8]) -> Result<Entry> {
-        self.hold(self.catalog.lookup(dir, name).await?)
-    }
-
-    pub fn hold(&self, id: FileId) -> Result<Entry> {
-        let attrs = self.catalog.shown(id).ok_or(Error::NotFound)?;
-        self.held
-            .fetch_add(self.catalog.nodes.hold(id).into(), Relaxed);
-        let lease = self.catalog.lease(id);
-        Ok(Entry { id, attrs, lease })
+    /// Gives `id` to the kernel, in answer to a lookup that `arrived` at that moment.
+    pub fn hold(&self, id: FileId, arrived: Moment) -> Result<Entry> {
+        let is_unleased = self.withholds_lease(self.exposure(id));
+        let is_exact = is_unleased && self.catalog.nodes.confirmed(id) >= arrived;
+        let mut entry = self.count_held(id, is_exact)?;
+        if is_unleased {
+            entry.lease.name = Duration::ZERO;
+        }
+        Ok(entry)
     }
 
     /// Gives a listed name to the kernel too, if that saves a lookup at little cost.
     pub fn hold_listed(&self, entry: &DirEntry<'_>) -> Option<Entry> {
-        let is_fresh = self.catalog.nodes.confirmed(entry.id) >= self.catalog.horizon();
+        let (id, catalog) = (entry.id, &self.catalog);
+        let is_fresh = catalog.nodes.confirmed(id) >= catalog.horizon();
         let is_child = entry.next_offset > FIRST_OFFSET;
         let affordable = self.held.load(Relaxed) < HELD_FROM_LISTINGS;
-        (is_child && is_fresh && affordable).then(|| self.hold(entry.id).ok())?
+        // Whether it is cached would take too long to find out for each name of a walk.
+        let exposure = || match entry.kind {
+            Kind::File if catalog.mirrors_rights() || catalog.growths(id).is_some() => {
+                self.exposure(id)
+            }
+            Kind::File if !catalog.nodes.is_served(id) && !catalog.is_frozen() => {
+                Exposure::Uncached
+            }
+            _ => Exposure::None,
+        };
+        let is_given = is_child && is_fresh && affordable && !self.withholds_lease(exposure());
+        is_given.then(|| self.count_held(id, false).ok())?
+    }
+
+    /// With `is_exact`, the source has been asked for the size since the open began.
+    fn count_held(&self, id: FileId, is_exact: bool) -> Result<Entry> {
+        let nodes = &self.catalog.nodes;
+        let attrs = self.catalog.shown(id).ok_or(Error::NotFound)?;
+        self.held.fetch_add(nodes.hold(id).into(), Relaxed);
+        if !is_exact {
+            nodes.mark_leased(id);
+        }
+        let lease = self.catalog.lease(id);
+        Ok(Entry { id, attrs, lease })
     }
 
     pub fn forget(&self, id: FileId, lookups: u64) {
-        if self.catalog.nodes.forget(id, lookups) {
-            let _ = self
-                .held
-                .fetch_update(Relaxed, Relaxed, |held| held.checked_sub(1));
+        let nodes = &self.catalog.nodes;
+        if !nodes.forget(id, lookups) {
+            return;
+        }
+        let _ = (self.held).fetch_update(Relaxed, Relaxed, |held| held.checked_sub(1));
+        if let Some(bound) = nodes.bound(id).filter(|it| it.attrs.kind == Kind::File) {
+            nodes.clear_served(id, blocks_of(0..bound.visible_bytes()).end);
+            self.followed.lock().remove(&id);
         }
     }
 
@@ -69,7 +137,7 @@ impl Vfs {
         if offset == 0 {
             self.catalog.walk_ahead(dir);
         }
-        let since = if offset == 0 {
+        let since = if offset < FIRST_OFFSET {
             self.catalog.horizon()
         } else {
             crate::catalog::NEVER
@@ -80,17 +148,14 @@ impl Vfs {
     /// Gives `add` the entries of `dir` from `offset` on, until it returns false.
     pub fn list(&self, dir: FileId, offset: u64, mut add: impl FnMut(DirEntry<'_>) -> bool) {
         let nodes = &self.catalog.nodes;
-        let dots = [(dir, &b"."[..], 1), (nodes.parent(dir), b"..", 2)];
-        for (id, name, next_offset) in dots.into_iter().filter(|dot| dot.2 > offset) {
-            let kind = Kind::Directory;
-            if !add(DirEntry {
-                id,
-                name,
-                kind,
-                next_offset,
-            }) {
-                return;
-            }
+        let parent = DirEntry {
+            name: b"..",
+            next_offset: FIRST_OFFSET,
+            ..DirEntry::dot(nodes.parent(dir))
+        };
+        let dots = [DirEntry::dot(dir), parent].into_iter();
+        if !dots.filter(|dot| dot.next_offset > offset).all(&mut add) {
+            return;
         }
         if nodes.is_detached(dir) {
             return;

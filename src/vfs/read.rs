@@ -5,18 +5,21 @@
 use super::Vfs;
 use crate::{
     cache::{BLOCK_BYTES, Block, blocks_of, bytes_of},
-    catalog::FileId,
+    catalog::{Binding, FileId},
     fetch::{Sample, Tier},
     prefetch::Read,
     source::{Error, Result},
     stats::{Counter, ReadStats},
 };
 use futures_util::{FutureExt, future::BoxFuture};
-use std::{ops::Range, sync::Arc};
+use parking_lot::Mutex;
+use std::{ops::Range, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 /// A file may change again while it is moved to its new version, but not for ever.
-const MAX_VERSIONS: usize = 3;
+const MAX_VERSIONS: usize = 6;
+/// A file that has grown in place this often is not waited for to settle.
+const GROWING: u32 = 2;
 /// Readers in a process namespace that the daemon cannot see all have thread 0. They are spread
 /// over this many, by file, which is enough for plans to follow them.
 const UNSEEN_THREADS: u32 = 32;
@@ -26,15 +29,33 @@ const UNSEEN_THREADS: u32 = 32;
 pub struct Data {
     blocks: Vec<Block>,
     bytes: Range<u64>,
+    /// Instead of blocks, for a file that is changing.
+    uncached: Vec<u8>,
 }
 
 impl Data {
+    fn cached(blocks: Vec<Block>, bytes: Range<u64>) -> Self {
+        Self {
+            blocks,
+            bytes,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn uncached(uncached: Vec<u8>) -> Self {
+        Self {
+            uncached,
+            ..Self::default()
+        }
+    }
+
     pub fn slices(&self) -> impl Iterator<Item = &[u8]> {
         let starts = blocks_of(self.bytes.clone()).map(|index| u64::from(index) * BLOCK_BYTES);
-        self.blocks.iter().zip(starts).map(|(block, start)| {
+        let cached = self.blocks.iter().zip(starts).map(|(block, start)| {
             let end = block.len().min((self.bytes.end - start) as usize);
             &block[self.bytes.start.saturating_sub(start) as usize..end]
-        })
+        });
+        cached.chain(Some(&self.uncached[..]).filter(|bytes| !bytes.is_empty()))
     }
 }
 
@@ -58,7 +79,8 @@ pub(super) struct Counters {
     /// Reads and bytes, from RAM, from disk and from the source.
     served: [(Counter, Counter); 3],
     waited_micros: Counter,
-    waiting: Counter,
+    /// How many reads of each file wait for the source.
+    waiting: Mutex<foldhash::HashMap<FileId, u64>>,
     errors: Counter,
 }
 
@@ -67,6 +89,10 @@ impl Counters {
         let (reads, total) = &self.served[tier.map_or(2, |tier| tier as usize)];
         reads.add(1);
         total.add(bytes.end - bytes.start);
+    }
+
+    pub fn is_waiting(&self, id: FileId) -> bool {
+        self.waiting.lock().contains_key(&id)
     }
 
     pub fn stats(&self) -> ReadStats {
@@ -79,28 +105,39 @@ impl Counters {
             disk_bytes: disk.1.get(),
             miss_bytes: source.1.get(),
             waited_seconds: self.waited_micros.get() as f64 / 1e6,
-            waiting: self.waiting.get(),
+            waiting: self.waiting.lock().values().sum(),
             errors: self.errors.get(),
         }
     }
 }
 
 /// Counts a read as waiting for the source, until it is answered or its reader is killed.
-struct Waiting<'a>(&'a Counters, Instant);
+struct Waiting<'a> {
+    counters: &'a Counters,
+    id: FileId,
+    start: Instant,
+}
 
 impl<'a> Waiting<'a> {
-    fn since(counters: &'a Counters, start: Instant) -> Self {
-        counters.waiting.add(1);
-        Self(counters, start)
+    fn since(counters: &'a Counters, id: FileId, start: Instant) -> Self {
+        *counters.waiting.lock().entry(id).or_default() += 1;
+        Self {
+            counters,
+            id,
+            start,
+        }
     }
 }
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
-        self.0.waiting.sub(1);
-        self.0
-            .waited_micros
-            .add(self.1.elapsed().as_micros() as u64);
+        let mut waiting = self.counters.waiting.lock();
+        match waiting.get_mut(&self.id) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => drop(waiting.remove(&self.id)),
+        }
+        let waited = self.start.elapsed().as_micros() as u64;
+        self.counters.waited_micros.add(waited);
     }
 }
 
@@ -116,12 +153,20 @@ impl Vfs {
         thread: u32,
         version: usize,
     ) -> Outcome {
-        let Some(sample) = Sample::of(&self.catalog, id) else {
-            let error = Error::Failed("not a file, or larger than 512 TiB".into());
-            return Outcome::Later(std::future::ready(Err(error)).boxed());
+        let Some(bound) = self.catalog.nodes.bound(id) else {
+            return failed("not a file");
         };
-        let size = sample.attrs.size;
-        let bytes = wanted.start.min(size)..wanted.end.min(size);
+        if bound.binding.is_following() {
+            return self.read_changed(id, wanted, thread, version, bound.binding);
+        }
+        let Some(sample) = Sample::bound(&self.catalog, id, bound) else {
+            return failed("not a file, or larger than 512 TiB");
+        };
+        if version == 1 && self.is_growing(&sample) {
+            return self.read_changed(id, wanted, thread, version, sample.binding);
+        }
+        let (size, visible) = (sample.attrs.size, sample.visible_bytes);
+        let bytes = wanted.start.min(visible)..wanted.end.min(visible);
         if bytes.is_empty() {
             return Outcome::Now(Data::default());
         }
@@ -135,13 +180,14 @@ impl Vfs {
         });
         let blocks: Vec<Option<Block>> = cached.collect();
         let mut read = self.describe(id, bytes.clone(), size, thread);
-        if blocks.iter().all(Option::is_some) && self.catalog.nodes.mark_served(id, sample.binding)
+        if blocks.iter().all(Option::is_some)
+            && self.mark_served(&sample, &bytes, blocks.iter().flatten())
         {
             self.reads.count(Some(slowest), &bytes);
             let blocks = blocks.into_iter().flatten().collect();
             // Before the reply, or the reader's next read could overtake this one.
             self.prefetcher.note(read);
-            return Outcome::Now(Data { blocks, bytes });
+            return Outcome::Now(Data::cached(blocks, bytes));
         }
         let demand = self
             .fetcher
@@ -153,36 +199,94 @@ impl Vfs {
         let later = async move {
             let waiting = demand
                 .waits_for_source
-                .then(|| Waiting::since(&vfs.reads, start));
+                .then(|| Waiting::since(&vfs.reads, id, start));
             let blocks = demand.blocks.await;
             let tier = waiting.is_none().then_some(Tier::Disk);
             drop(waiting);
-            let nodes = &vfs.catalog.nodes;
-            let error = match blocks {
-                Ok(blocks) if nodes.mark_served(id, sample.binding) => {
+            match blocks {
+                Ok(blocks) if vfs.mark_served(&sample, &bytes, blocks.iter()) => {
                     vfs.reads.count(tier, &bytes);
-                    return Ok(Data { blocks, bytes });
+                    Ok(Data::cached(blocks, bytes))
                 }
-                Ok(_) | Err(Error::NotFound) => Error::Changed,
-                Err(error) => error,
-            };
-            let was_rebound = nodes
-                .bound(id)
-                .is_some_and(|(now, _)| now != sample.binding);
-            if was_rebound && version < MAX_VERSIONS {
-                return vfs
-                    .read_version(id, wanted, thread, version + 1)
-                    .finish()
-                    .await;
+                Ok(_) | Err(Error::NotFound | Error::Changed) => {
+                    let again = vfs.read_changed(id, wanted, thread, version, sample.binding);
+                    again.finish().await
+                }
+                Err(error) => Err(vfs.note_failure(id, error)),
             }
-            vfs.reads.errors.add(1);
-            tracing::warn!(
-                "cannot read {:?}: {error}",
-                String::from_utf8_lossy(&nodes.path(id))
-            );
-            Err(error)
         };
         Outcome::Later(later.boxed())
+    }
+
+    /// Reads a file whose version in `failed` the source does not have, or cannot be trusted to keep.
+    fn read_changed(
+        self: &Arc<Self>,
+        id: FileId,
+        wanted: Range<u64>,
+        thread: u32,
+        version: usize,
+        failed: Binding,
+    ) -> Outcome {
+        let vfs = self.clone();
+        let later = async move {
+            let waiting = Waiting::since(&vfs.reads, id, Instant::now());
+            let has_moved = || {
+                vfs.catalog
+                    .nodes
+                    .bound(id)
+                    .is_some_and(|it| it.binding != failed)
+            };
+            let followed = match vfs.catalog.source.backend().directory() {
+                Some(_) => vfs.follow(id, wanted.clone(), failed).await,
+                None => has_moved().then_some(None).ok_or(Error::Changed),
+            };
+            drop(waiting);
+            match followed {
+                Ok(Some(data)) => {
+                    vfs.reads.count(None, &(0..data.uncached.len() as u64));
+                    Ok(data)
+                }
+                Ok(None) if version < MAX_VERSIONS => {
+                    let again = vfs.read_version(id, wanted, thread, version + 1);
+                    again.finish().await
+                }
+                Ok(None) => Err(vfs.note_failure(id, Error::Changed)),
+                Err(error) => Err(vfs.note_failure(id, error)),
+            }
+        };
+        Outcome::Later(later.boxed())
+    }
+
+    fn is_growing(&self, sample: &Sample) -> bool {
+        let directory = self.catalog.source.backend().directory();
+        self.catalog.growths(sample.id) >= Some(GROWING)
+            && directory.is_some_and(|it| !it.settles_in(&sample.attrs, Duration::ZERO).is_zero())
+    }
+
+    /// Notes that the `blocks` that hold `bytes` are about to be served. False if the file has
+    /// moved to another version meanwhile.
+    fn mark_served<'a>(
+        &self,
+        sample: &Sample,
+        bytes: &Range<u64>,
+        blocks: impl Iterator<Item = &'a Block>,
+    ) -> bool {
+        let (nodes, visible) = (&self.catalog.nodes, sample.visible_bytes);
+        if self.catalog.source.backend().directory().is_none() {
+            return nodes.mark_served(sample.id, sample.binding);
+        }
+        let blocks = blocks_of(bytes.clone()).zip(blocks).map(|(index, block)| {
+            let seen = bytes_of(index..index + 1, visible);
+            (index, &block[..(seen.end - seen.start) as usize])
+        });
+        nodes.record_served(sample.id, sample.binding, blocks_of(0..visible).end, blocks)
+    }
+
+    fn note_failure(&self, id: FileId, error: Error) -> Error {
+        self.reads.errors.add(1);
+        let path = self.catalog.nodes.path(id);
+        tracing::warn!("cannot read {:?}: {error}", String::from_utf8_lossy(&path));
+        error
     }
 
     /// Notes that `id` has been opened, which is all that shows of a read from the page cache.
@@ -205,4 +309,8 @@ impl Vfs {
             waits_for_source: false,
         }
     }
+}
+
+fn failed(why: &str) -> Outcome {
+    Outcome::Later(std::future::ready(Err(Error::Failed(why.into()))).boxed())
 }

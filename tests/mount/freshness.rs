@@ -4,7 +4,7 @@ use crate::harness::{Mount, drop_from_page_cache, names, succeed, wait_until};
 use aicache::testbed::{Content, Faults, Testbed};
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
@@ -206,21 +206,49 @@ fn a_bucket_that_keeps_versions_serves_an_open_file_to_its_end() {
 }
 
 #[test]
-fn a_file_that_was_listed_and_then_replaced_reads_on_the_next_open() {
+fn a_file_that_was_seen_and_then_replaced_at_another_size_reads_at_the_first_open() {
     for source in [Source::bucket(), Source::directory()] {
-        source.put("file", "first");
+        // With more, a pass would be recognised and would fetch their old versions.
+        let files: Vec<_> = (10..24).map(|index| index.to_string()).collect();
+        files.iter().for_each(|name| source.put(name, "first"));
         let mount = source.mount("indefinite");
-        assert_eq!(mount.path("file").metadata().unwrap().len(), 5);
-        source.put("file", "the second");
+        assert_eq!(names(&mount.root), files);
+        for (name, text) in files.iter().zip(["the second", "2nd"].iter().cycle()) {
+            assert_eq!(mount.path(name).metadata().unwrap().len(), 5);
+            source.put(name, *text);
+            assert_eq!(fs::read_to_string(mount.path(name)).unwrap(), *text);
+        }
+    }
+}
+
+#[test]
+fn a_reader_that_was_told_an_old_size_gets_an_error_rather_than_a_cut_file() {
+    for source in [Source::bucket(), Source::directory()] {
+        // So many names in a row are a job's, and the last is opened without asking the source.
+        let files: Vec<_> = (0..1500).map(|index| index.to_string()).collect();
+        files.iter().for_each(|name| source.put(name, "first"));
+        let mount = source.mount("indefinite");
+        files
+            .iter()
+            .for_each(|name| assert!(mount.path(name).exists()));
+        source.put("1499", "the second");
         wait_until("the new version is read", || {
-            match fs::read(mount.path("file")) {
-                Ok(bytes) => {
-                    assert_eq!(bytes, b"the second");
-                    true
-                }
-                Err(_) => false,
-            }
+            let file = File::open(mount.path("1499")).unwrap();
+            let mut bytes = vec![0; file.metadata().unwrap().len() as usize];
+            let is_read = file.read_exact_at(&mut bytes, 0).is_ok();
+            assert!(!is_read || bytes == b"the second");
+            is_read
         });
+    }
+}
+
+#[test]
+fn a_buckets_directories_have_a_date_that_an_archive_can_hold() {
+    let source = Source::bucket();
+    source.put("dir/file", "bytes");
+    let mount = source.mount("1s");
+    for dir in ["", "dir"] {
+        assert_eq!(mount.path(dir).metadata().unwrap().mtime(), 946_684_800);
     }
 }
 

@@ -98,25 +98,16 @@ pub fn errno(error: io::Error) -> Errno {
     }
 }
 
-pub fn send_entry(reply: ReplyEntry, stat: io::Result<Stat>) {
-    match stat {
-        Ok(stat) => reply.entry(&LEASE, &attr(&stat), Generation(0)),
-        Err(error) => reply.error(errno(error)),
-    }
+pub fn send_entry(reply: ReplyEntry, stat: Stat) {
+    reply.entry(&LEASE, &attr(&stat), Generation(0));
 }
 
-pub fn send_attrs(reply: ReplyAttr, stat: io::Result<Stat>) {
-    match stat {
-        Ok(stat) => reply.attr(&LEASE, &attr(&stat)),
-        Err(error) => reply.error(errno(error)),
-    }
+pub fn send_attrs(reply: ReplyAttr, stat: Stat) {
+    reply.attr(&LEASE, &attr(&stat));
 }
 
-pub fn send_data(reply: fuser::ReplyData, bytes: io::Result<Vec<u8>>) {
-    match bytes {
-        Ok(bytes) => reply.data(&bytes),
-        Err(error) => reply.error(errno(error)),
-    }
+pub fn send_data(reply: fuser::ReplyData, bytes: Vec<u8>) {
+    reply.data(&bytes);
 }
 
 pub fn send_done(reply: ReplyEmpty, outcome: io::Result<()>) {

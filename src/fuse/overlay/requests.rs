@@ -2,15 +2,15 @@
 
 use super::{
     OverlayAdapter,
-    convert::{self, LEASE, errno, send_attrs, send_data, send_done, send_entry},
+    convert::{self, LEASE, send_attrs, send_data, send_done, send_entry},
 };
 use crate::{
     fuse::{adapter, session},
     source::Kind,
-    vfs::overlay::{New, Node},
+    vfs::overlay::{New, Node, Overlay},
 };
 use fuser::*;
-use std::{ffi::OsStr, io, os::unix::ffi::OsStrExt, path::Path};
+use std::{ffi::OsStr, io, os::unix::ffi::OsStrExt, path::Path, sync::Arc};
 
 /// Writes go straight through, so closing has nothing to flush.
 const OPENED: FopenFlags = FopenFlags::FOPEN_KEEP_CACHE.union(FopenFlags::FOPEN_NOFLUSH);
@@ -54,7 +54,7 @@ impl Filesystem for OverlayAdapter {
             (Node::Source(dir), Some((id, Kind::Directory))) => {
                 self.lookup_either(request, (dir, bytes), id, reply);
             }
-            (_, Some((id, _))) => self.on_disk(move |it| send_entry(reply, it.hold(id))),
+            (_, Some((id, _))) => self.lookup_own(request, dir, id, reply),
             _ if bytes.len() > adapter::MAX_NAME_BYTES => reply.error(Errno::ENAMETOOLONG),
             _ => reply.error(Errno::ENOENT),
         }
@@ -67,7 +67,9 @@ impl Filesystem for OverlayAdapter {
 
     fn getattr(&self, request: &Request, ino: INodeNo, fh: Option<FileHandle>, reply: ReplyAttr) {
         let id = own!(self, ino, self.source.getattr(request, ino, fh, reply));
-        self.on_disk(move |it| send_attrs(reply, it.stat(id)));
+        self.on_disk(request, (reply, ReplyAttr::error), send_attrs, move |it| {
+            it.stat(id)
+        });
     }
 
     fn statx(
@@ -83,7 +85,7 @@ impl Filesystem for OverlayAdapter {
 
     fn setattr(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         changes: SetAttr,
         _: Option<FileHandle>,
@@ -91,12 +93,16 @@ impl Filesystem for OverlayAdapter {
         reply: ReplyAttr,
     ) {
         let id = own!(self, ino, reply.error(Errno::EROFS));
-        self.on_disk(move |it| send_attrs(reply, it.edit(id, &convert::edit(&changes))));
+        self.on_disk(request, (reply, ReplyAttr::error), send_attrs, move |it| {
+            it.edit(id, &convert::edit(&changes))
+        });
     }
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
         let id = own!(self, ino, self.source.readlink(request, ino, reply));
-        self.on_disk(move |it| send_data(reply, it.target(id)));
+        self.on_disk(request, (reply, ReplyData::error), send_data, move |it| {
+            it.target(id)
+        });
     }
 
     fn create(
@@ -113,13 +119,16 @@ impl Filesystem for OverlayAdapter {
         reply: ReplyCreate,
     ) {
         let new = convert::new(Kind::File, mode, umask, &owner);
-        self.make(request, (parent, name), new, |made| match made {
-            Ok(stat) => {
+        self.make(
+            request,
+            (parent, name),
+            new,
+            (reply, ReplyCreate::error),
+            |reply, stat| {
                 let attr = convert::attr(&stat);
                 reply.created(&LEASE, &attr, Generation(0), FileHandle(0), OPENED);
-            }
-            Err(error) => reply.error(errno(error)),
-        });
+            },
+        );
     }
 
     fn mknod(
@@ -139,7 +148,13 @@ impl Filesystem for OverlayAdapter {
             return reply.error(Errno::EPERM);
         }
         let new = convert::new(Kind::File, mode, umask, &owner);
-        self.make(request, (parent, name), new, |made| send_entry(reply, made));
+        self.make(
+            request,
+            (parent, name),
+            new,
+            (reply, ReplyEntry::error),
+            send_entry,
+        );
     }
 
     fn mkdir(
@@ -154,7 +169,13 @@ impl Filesystem for OverlayAdapter {
         reply: ReplyEntry,
     ) {
         let new = convert::new(Kind::Directory, mode, umask, &owner);
-        self.make(request, (parent, name), new, |made| send_entry(reply, made));
+        self.make(
+            request,
+            (parent, name),
+            new,
+            (reply, ReplyEntry::error),
+            send_entry,
+        );
     }
 
     fn symlink(
@@ -171,7 +192,13 @@ impl Filesystem for OverlayAdapter {
             target: target.as_os_str().as_bytes().into(),
             ..convert::new(Kind::Symlink, Mode::empty(), Mode::empty(), &owner)
         };
-        self.make(request, (parent, name), new, |made| send_entry(reply, made));
+        self.make(
+            request,
+            (parent, name),
+            new,
+            (reply, ReplyEntry::error),
+            send_entry,
+        );
     }
 
     /// As on any filesystem that has no hard links.
@@ -203,15 +230,21 @@ impl Filesystem for OverlayAdapter {
             return reply.error(Errno::EINVAL);
         }
         let (from, to) = (node!(self, parent, reply), node!(self, new_parent, reply));
-        let (request, name, new_name) = (
+        let (number, name, new_name) = (
             convert::request(request),
             name.to_owned(),
             new_name.to_owned(),
         );
-        self.in_turn(move |it| {
-            let (from, to) = ((from, name.as_bytes()), (to, new_name.as_bytes()));
-            send_done(reply, it.rename(request, from, to, flags.is_empty()));
-        });
+        self.in_turn(
+            request,
+            &[from, to],
+            (reply, ReplyEmpty::error),
+            move |it, pending| {
+                let (from, to) = ((from, name.as_bytes()), (to, new_name.as_bytes()));
+                let renamed = it.rename(number, from, to, flags.is_empty());
+                pending.send(|reply| send_done(reply, renamed));
+            },
+        );
     }
 
     fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
@@ -238,12 +271,14 @@ impl Filesystem for OverlayAdapter {
         let Some(Node::Own(id)) = self.overlay.node(ino.0) else {
             return (self.source).read(request, ino, fh, offset, len, flags, owner, reply);
         };
-        self.on_disk(move |it| send_data(reply, it.read(id, offset, len)));
+        self.on_disk(request, (reply, ReplyData::error), send_data, move |it| {
+            it.read(id, offset, len)
+        });
     }
 
     fn write(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -254,15 +289,19 @@ impl Filesystem for OverlayAdapter {
         reply: ReplyWrite,
     ) {
         let (id, bytes) = (own!(self, ino, reply.error(Errno::EROFS)), bytes.to_vec());
-        self.on_disk(move |it| match it.write(id, offset, &bytes) {
-            Ok(()) => reply.written(bytes.len() as u32),
-            Err(error) => reply.error(errno(error)),
-        });
+        let write =
+            move |it: &Arc<Overlay>| it.write(id, offset, &bytes).map(|()| bytes.len() as u32);
+        self.on_disk(
+            request,
+            (reply, ReplyWrite::error),
+            ReplyWrite::written,
+            write,
+        );
     }
 
     fn fallocate(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -271,7 +310,9 @@ impl Filesystem for OverlayAdapter {
         reply: ReplyEmpty,
     ) {
         let id = own!(self, ino, reply.error(Errno::EROFS));
-        self.on_disk(move |it| send_done(reply, it.allocate(id, offset, len, mode.bits() as u32)));
+        self.run(request, reply, move |it| {
+            it.allocate(id, offset, len, mode.bits() as u32)
+        });
     }
 
     fn flush(
@@ -297,18 +338,19 @@ impl Filesystem for OverlayAdapter {
     ) {
         reply.ok();
         if let Some(Node::Own(id)) = self.overlay.node(ino.0) {
-            self.on_disk(move |it| it.close(id));
+            let overlay = self.overlay.clone();
+            self.overlay.content_pool.spawn(move || overlay.close(id));
         }
     }
 
-    fn fsync(&self, _: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+    fn fsync(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         let id = own!(self, ino, reply.ok());
-        self.on_disk(move |it| send_done(reply, it.sync_file(id)));
+        self.run(request, reply, move |it| it.sync_file(id));
     }
 
-    fn fsyncdir(&self, _: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+    fn fsyncdir(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         let dir = node!(self, ino, reply);
-        self.on_disk(move |it| send_done(reply, it.sync_dir(dir)));
+        self.run(request, reply, move |it| it.sync_dir(dir));
     }
 
     fn readdir(
@@ -334,9 +376,9 @@ impl Filesystem for OverlayAdapter {
     }
 
     /// Shows the overlay's disk, since programs ask in order to know whether a file will fit.
-    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        self.on_disk(move |it| match it.space() {
-            Ok(disk) => reply.statfs(
+    fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
+        let send = |reply: ReplyStatfs, disk: rustix::fs::StatVfs| {
+            reply.statfs(
                 disk.f_blocks,
                 disk.f_bfree,
                 disk.f_bavail,
@@ -345,9 +387,9 @@ impl Filesystem for OverlayAdapter {
                 disk.f_bsize as u32,
                 adapter::MAX_NAME_BYTES as u32,
                 disk.f_frsize as u32,
-            ),
-            Err(error) => reply.error(errno(error)),
-        });
+            );
+        };
+        self.on_disk(request, (reply, ReplyStatfs::error), send, |it| it.space());
     }
 
     fn getxattr(

@@ -3,10 +3,10 @@
 //! The result never allows what the source would refuse. A rule that cannot be mirrored leaves the
 //! file to its owner.
 
-use super::inode::Inode;
+use super::inode::Status;
 use crate::source::{Attrs, Error, Result};
 use rustix::{
-    fs::{Mode, OFlags, getxattr},
+    fs::{AtFlags, Mode, OFlags, getxattr},
     io::Errno,
 };
 use std::{
@@ -31,28 +31,41 @@ pub fn mirror(file: &OwnedFd, attrs: &mut Attrs) -> Result<()> {
 }
 
 /// The mount leaves out the directories above the source, so its root carries their rules too.
-pub fn mirror_ancestors(root: &Path, attrs: &mut Attrs) -> Result<()> {
+pub fn mirror_ancestors(root: &Path, attrs: &mut Attrs, sync: AtFlags) -> Result<()> {
     let root = root
         .canonicalize()
         .map_err(|error| Error::Unavailable(error.to_string()))?;
     for path in root.ancestors().skip(1) {
         let directory = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        let mut above = Inode::of(&directory)?.attrs;
+        let mut above = Status::of(&directory, sync)?.attrs;
         mirror(&directory, &mut above)?;
-        if !grants_everyone(&above, 0o1) {
-            let admits_group = above.gid == attrs.gid && above.mode & 0o010 != 0;
-            let plain = above.extra.is_empty() && attrs.extra.is_empty();
-            withhold(
-                attrs,
-                if admits_group && plain {
-                    OTHERS
-                } else {
-                    GROUP | OTHERS
-                },
-            );
-        }
+        restrict_to(&above, attrs, nix::unistd::geteuid().as_raw());
     }
     Ok(())
+}
+
+/// Takes away from `attrs` the rights of everyone who may be unable to search `above`.
+/// The `daemon` user has just passed it.
+fn restrict_to(above: &Attrs, attrs: &mut Attrs, daemon: u32) {
+    let owner_passes = above.mode & 0o100 != 0 || above.uid == 0;
+    if owner_passes && grants_everyone(above, 0o1) {
+        return;
+    }
+    let is_plain = above.extra.is_empty() && attrs.extra.is_empty();
+    let group_passes = owner_passes && is_plain && above.mode & 0o010 != 0;
+    withhold(
+        attrs,
+        if group_passes && above.gid == attrs.gid {
+            OTHERS
+        } else {
+            GROUP | OTHERS
+        },
+    );
+    if ![0, daemon].contains(&attrs.uid) && !(owner_passes && attrs.uid == above.uid) {
+        // Its owner now gets in as a member of the group, if at all, and with no more rights.
+        attrs.mode &= !GROUP | attrs.mode >> 3;
+        (attrs.uid, attrs.mode) = (daemon, attrs.mode | 0o500);
+    }
 }
 
 /// Whether every user but the owner has `right`, one of the three bits of a mode.

@@ -1,30 +1,62 @@
 //! Opens paths beneath the source's root, never through a symlink.
+//!
+//! The root is whatever directory has its path now, so a filesystem that is mounted again is
+//! found again. The bare mount point that shows in between counts as an outage, not as a dataset
+//! whose files were all deleted.
 
-use crate::source::{Error, Result, check_path};
+use super::inode::Status;
+use crate::{
+    mount_table::Table,
+    source::{Attrs, Error, Result, check_path},
+};
 use parking_lot::Mutex;
 use rustix::{
-    fs::{Mode, OFlags, ResolveFlags, fstat, openat, openat2},
+    fs::{AtFlags, Mode, OFlags, ResolveFlags, openat, openat2},
     io::Errno,
 };
 use std::{
     os::fd::OwnedFd,
     path::{Path, PathBuf},
     sync::Arc,
+    time::{Duration, Instant},
 };
+use tokio::sync::watch;
 
 const STEP: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+/// While the source is in use, the root's path is opened again this often.
+const REOPEN_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Root {
     path: PathBuf,
-    /// Opened on first use, and again once it has gone stale.
-    descriptor: Mutex<Option<Arc<OwnedFd>>>,
+    state: Mutex<State>,
+    /// Counts the filesystems that have held the root before this one.
+    remounts: watch::Sender<u64>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The descriptor, and when its path was last opened.
+    open: Option<(Arc<OwnedFd>, Instant)>,
+    filesystem: Option<Filesystem>,
+    /// The root as it was when it last had entries, until it is first opened.
+    expected: Option<Attrs>,
+}
+
+#[derive(Clone, Copy)]
+struct Filesystem {
+    device: u64,
+    /// The number of steps in the path of its mount point.
+    depth: usize,
+    has_stable_numbers: bool,
+    is_local: bool,
 }
 
 impl Root {
     pub fn new(path: PathBuf) -> Self {
         Self {
             path,
-            descriptor: Mutex::default(),
+            state: Mutex::default(),
+            remounts: watch::Sender::new(0),
         }
     }
 
@@ -40,59 +72,106 @@ impl Root {
             .map_err(|error| Error::Failed(error.to_string()))
     }
 
+    pub fn expect(&self, earlier: Attrs) {
+        self.state.lock().expected = Some(earlier);
+    }
+
+    pub fn remounts(&self) -> u64 {
+        *self.remounts.borrow()
+    }
+
+    /// Gives up on a call that hangs on a filesystem whose place another has taken.
+    pub async fn unless_remounted<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut remounts = self.remounts.subscribe();
+        tokio::select! {
+            biased;
+            answer = call => answer,
+            _ = remounts.changed() => Err(Error::Unavailable("it was mounted again".into())),
+        }
+    }
+
+    /// Whether files on `device` keep their inode numbers. In doubt, they do.
+    pub fn has_stable_numbers(&self, device: u64) -> bool {
+        let filesystem = self.state.lock().filesystem;
+        filesystem.is_none_or(|it| it.device != device || it.has_stable_numbers)
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.state.lock().filesystem.is_some_and(|it| it.is_local)
+    }
+
     /// Opens `path` itself, even if it is a symlink, which only `O_PATH` can do.
     pub fn open(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
         check_path(path)?;
+        let root = self.descriptor(path.is_empty())?;
         let path = if path.is_empty() { b"." } else { path };
         let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let root = self.descriptor()?;
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-        let opened = match openat2(&*root, path, flags, Mode::empty(), resolve) {
+        Ok(match openat2(&*root, path, flags, Mode::empty(), resolve) {
             // A kernel before 5.6, a seccomp filter, or a path over `PATH_MAX`.
             Err(Errno::NOSYS | Errno::PERM | Errno::NAMETOOLONG) => walk(&root, path, flags),
             opened => opened,
-        };
-        if matches!(opened, Err(Errno::STALE | Errno::NOTCONN | Errno::SHUTDOWN)) {
-            // `root` is still held, so nothing is closed under the lock.
-            self.descriptor
-                .lock()
-                .take_if(|held| Arc::ptr_eq(held, &root));
-        }
-        Ok(opened?)
+        }?)
     }
 
-    /// Moves to a directory that has taken the root's name. One on another device is passed over:
-    /// that is the bare mount point of a filesystem that was detached.
-    pub fn follow_replacement(&self) {
-        let Some(held) = self.descriptor.lock().clone() else {
-            return;
-        };
-        let Ok(named) = rustix::fs::open(&self.path, STEP, Mode::empty()) else {
-            return;
-        };
-        let replaced = match (fstat(&*held), fstat(&named)) {
-            (Ok(old), Ok(new)) => old.st_dev == new.st_dev && old.st_ino != new.st_ino,
-            (old, new) => old.is_err() && new.is_ok(),
-        };
-        if replaced {
-            let before = self.descriptor.lock().replace(Arc::new(named));
-            drop(before);
+    /// No descriptor is closed under the lock, since that can hang too.
+    fn descriptor(&self, must_reopen: bool) -> Result<Arc<OwnedFd>> {
+        if let Some((descriptor, opened)) = &mut self.state.lock().open {
+            if !must_reopen && opened.elapsed() < REOPEN_AFTER {
+                return Ok(descriptor.clone());
+            }
+            // The other threads go on with the descriptor that there is.
+            *opened = Instant::now();
         }
+        let reopened = self.reopen();
+        let open = reopened.clone().ok().map(|it| (it, Instant::now()));
+        let before = std::mem::replace(&mut self.state.lock().open, open);
+        drop(before);
+        reopened
     }
 
-    fn descriptor(&self) -> Result<Arc<OwnedFd>> {
-        if let Some(held) = &*self.descriptor.lock() {
-            return Ok(held.clone());
-        }
+    fn reopen(&self) -> Result<Arc<OwnedFd>> {
         // A root that is missing is a filesystem that is not mounted, not a deleted dataset.
         let opened = rustix::fs::open(&self.path, STEP, Mode::empty())
             .map_err(|errno| Error::Unavailable(errno.to_string()))?;
-        let opened = Arc::new(opened);
-        Ok(self
-            .descriptor
-            .lock()
-            .get_or_insert_with(|| opened.clone())
-            .clone())
+        let status = Status::of(&opened, AtFlags::STATX_DONT_SYNC)?;
+        let (before, expected) = {
+            let state = self.state.lock();
+            (state.filesystem, state.expected.clone())
+        };
+        if before.is_some_and(|it| it.device == status.device) {
+            return Ok(opened.into());
+        }
+        let filesystem = self.filesystem(status.device);
+        let is_empty = || std::fs::read_dir(&self.path).is_ok_and(|mut it| it.next().is_none());
+        let is_mount_point = filesystem.depth == self.path.components().count();
+        let is_unmounted = match (before, expected) {
+            (Some(before), _) => filesystem.depth < before.depth,
+            (None, Some(earlier)) => {
+                !is_mount_point && !status.attrs.is_same_inode(&earlier) && is_empty()
+            }
+            (None, None) => false,
+        };
+        if is_unmounted {
+            return Err(Error::Unavailable("its filesystem is not mounted".into()));
+        }
+        let replaced = self.state.lock().filesystem.replace(filesystem);
+        if replaced.is_some_and(|it| it.device != filesystem.device) {
+            tracing::info!("the source's filesystem has been mounted again");
+            self.remounts.send_modify(|count| *count += 1);
+        }
+        Ok(opened.into())
+    }
+
+    fn filesystem(&self, device: u64) -> Filesystem {
+        let table = Table::read().unwrap_or(Table(Vec::new()));
+        let mount = table.holding(&self.path);
+        Filesystem {
+            device,
+            depth: mount.map_or(0, |mount| mount.point.components().count()),
+            has_stable_numbers: !mount.is_some_and(|mount| mount.may_renumber()),
+            is_local: mount.is_some_and(|mount| !mount.is_remote()),
+        }
     }
 }
 
@@ -119,7 +198,7 @@ mod tests {
         std::fs::write(dir.path().join("a/b/file"), "x").unwrap();
         symlink("b", dir.path().join("a/to-dir")).unwrap();
         symlink("b/file", dir.path().join("a/to-file")).unwrap();
-        let root = Root::new(dir.path().into()).descriptor().unwrap();
+        let root = Root::new(dir.path().into()).descriptor(false).unwrap();
         let open = |path: &[u8]| walk(&root, path, OFlags::NOFOLLOW).map(drop);
         assert_eq!(open(b"a/b/file"), Ok(()));
         assert_eq!(open(b"a/to-dir/file"), Err(Errno::NOTDIR));

@@ -1,78 +1,88 @@
 //! The attributes of one file, as its server has them now.
 
 use super::{acl, beneath::Root};
-use crate::source::{Attrs, Error, Kind, Result, Version};
+use crate::source::{Attrs, Error, Inode, Kind, Result};
 use rustix::{
-    fs::{AtFlags, FileType, OFlags, StatxFlags, fstat, readlinkat, statx},
+    fs::{AtFlags, FileType, OFlags, StatxFlags, fstat, makedev, readlinkat, statx},
     io::Errno,
 };
 use std::os::fd::OwnedFd;
 
-pub struct Inode {
-    pub number: u64,
+/// Asks the server, whatever the kernel has cached.
+pub const FROM_SERVER: AtFlags = AtFlags::STATX_FORCE_SYNC;
+
+pub struct Status {
     pub attrs: Attrs,
-    unlinked: bool,
+    pub device: u64,
+    is_unlinked: bool,
 }
 
-impl Inode {
-    /// Asks the server, whatever the kernel has cached. A special file is not found.
-    pub fn of(file: &OwnedFd) -> Result<Self> {
-        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
-        let (number, unlinked, mode, uid, gid, size, times) =
-            match statx(file, "", flags, StatxFlags::BASIC_STATS) {
-                Ok(s) => {
-                    let times = [s.stx_mtime, s.stx_ctime].map(|t| (t.tv_sec, t.tv_nsec));
-                    (
-                        s.stx_ino,
-                        s.stx_nlink == 0,
-                        s.stx_mode.into(),
-                        s.stx_uid,
-                        s.stx_gid,
-                        s.stx_size,
-                        times,
-                    )
-                }
-                Err(Errno::NOSYS) => {
-                    let s = fstat(file)?;
-                    let times = [
-                        (s.st_mtime, s.st_mtime_nsec as u32),
-                        (s.st_ctime, s.st_ctime_nsec as u32),
-                    ];
-                    (
-                        s.st_ino,
-                        s.st_nlink == 0,
-                        s.st_mode,
-                        s.st_uid,
-                        s.st_gid,
-                        s.st_size as u64,
-                        times,
-                    )
-                }
-                Err(errno) => return Err(errno.into()),
-            };
-        let [mtime_ns, ctime_ns] = times.map(|(seconds, nanos)| {
+impl Status {
+    /// A special file is not found.
+    pub fn of(file: &OwnedFd, sync: AtFlags) -> Result<Self> {
+        let nanos = |seconds: i64, nanos: u32| {
             seconds
                 .saturating_mul(1_000_000_000)
                 .saturating_add(nanos.into())
-        });
-        // The device number is left out: it changes when a network filesystem is mounted again.
-        let identity = [number as i64, mtime_ns, ctime_ns].map(i64::to_le_bytes);
+        };
+        let flags = AtFlags::EMPTY_PATH | sync;
+        let (attrs, number, mode, device, is_unlinked);
+        match statx(file, "", flags, StatxFlags::BASIC_STATS) {
+            Ok(s) => {
+                (number, mode, is_unlinked) = (s.stx_ino, s.stx_mode.into(), s.stx_nlink == 0);
+                device = makedev(s.stx_dev_major, s.stx_dev_minor);
+                attrs = Attrs {
+                    size: s.stx_size,
+                    mtime_ns: nanos(s.stx_mtime.tv_sec, s.stx_mtime.tv_nsec),
+                    ctime_ns: nanos(s.stx_ctime.tv_sec, s.stx_ctime.tv_nsec),
+                    uid: s.stx_uid,
+                    gid: s.stx_gid,
+                    ..Attrs::default()
+                };
+            }
+            Err(Errno::NOSYS) => {
+                let s = fstat(file)?;
+                (number, mode, is_unlinked) = (s.st_ino, s.st_mode, s.st_nlink == 0);
+                device = s.st_dev;
+                attrs = Attrs {
+                    size: s.st_size as u64,
+                    mtime_ns: nanos(s.st_mtime, s.st_mtime_nsec as u32),
+                    ctime_ns: nanos(s.st_ctime, s.st_ctime_nsec as u32),
+                    uid: s.st_uid,
+                    gid: s.st_gid,
+                    ..Attrs::default()
+                };
+            }
+            Err(errno) => return Err(errno.into()),
+        }
+        let is_stable = true;
+        let inode = Inode { number, is_stable };
         let attrs = Attrs {
             kind: kind(FileType::from_raw_mode(mode)).ok_or(Error::NotFound)?,
-            size,
-            mtime_ns,
-            ctime_ns,
             mode: (mode & 0o7777) as u16,
-            uid,
-            gid,
-            version: Version(blake3::hash(identity.as_flattened()).as_bytes()[..8].into()),
-            extra: Vec::new(),
+            version: inode.version(attrs.mtime_ns, attrs.ctime_ns),
+            inode: Some(inode),
+            ..attrs
         };
         Ok(Self {
-            number,
             attrs,
-            unlinked,
+            device,
+            is_unlinked,
         })
+    }
+
+    /// Adds what takes more than a `stat` to learn.
+    pub fn complete(self, root: &Root, file: &OwnedFd, with_acls: bool) -> Result<Attrs> {
+        let mut attrs = self.attrs;
+        if let Some(inode) = &mut attrs.inode {
+            inode.is_stable = root.has_stable_numbers(self.device);
+        }
+        if attrs.kind == Kind::Symlink {
+            attrs.extra = readlinkat(file, "", Vec::new())?.into_bytes();
+        } else if with_acls {
+            acl::mirror(file, &mut attrs)?;
+        }
+        Ok(attrs)
     }
 }
 
@@ -85,25 +95,23 @@ pub fn kind(file_type: FileType) -> Option<Kind> {
     }
 }
 
-pub fn attrs(root: &Root, path: &[u8], with_acls: bool) -> Result<Attrs> {
-    if path.is_empty() {
-        root.follow_replacement();
-    }
+pub fn attrs(root: &Root, path: &[u8], with_acls: bool, sync: AtFlags) -> Result<Attrs> {
     let mut file = root.open(path, OFlags::PATH)?;
-    let mut inode = Inode::of(&file)?;
-    if inode.unlinked {
+    let mut status = Status::of(&file, sync)?;
+    if status.is_unlinked {
         // An NFS client had the name cached for a file since replaced. It now knows, and asks again.
         file = root.open(path, OFlags::PATH)?;
-        inode = Inode::of(&file)?;
+        status = Status::of(&file, sync)?;
     }
-    let mut attrs = inode.attrs;
-    if attrs.kind == Kind::Symlink {
-        attrs.extra = readlinkat(&file, "", Vec::new())?.into_bytes();
-    } else if with_acls {
-        acl::mirror(&file, &mut attrs)?;
-        if path.is_empty() {
-            acl::mirror_ancestors(root.path(), &mut attrs)?;
-        }
+    let mut attrs = status.complete(root, &file, with_acls)?;
+    if with_acls && path.is_empty() {
+        acl::mirror_ancestors(root.path(), &mut attrs, sync)?;
     }
     Ok(attrs)
+}
+
+/// The paths of the root and of each directory down to the one that holds `path`.
+pub fn directories_above(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let ends = [0].into_iter().chain(memchr::memchr_iter(b'/', path));
+    ends.map(|end| &path[..end])
 }

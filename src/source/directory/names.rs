@@ -5,7 +5,7 @@
 
 use super::{
     beneath::Root,
-    inode::{self, Inode},
+    inode::{self, FROM_SERVER, Status},
 };
 use crate::source::{Cursor, Entry, Error, Page, Result, is_name};
 use moka::{policy::EvictionPolicy, sync::Cache};
@@ -31,7 +31,7 @@ pub struct Lister {
 impl Lister {
     pub fn new(root: Arc<Root>) -> Self {
         let unfinished = Cache::builder()
-            .max_capacity(MAX_UNFINISHED)
+            .max_capacity(MAX_UNFINISHED.min(super::descriptor_limit() / 8))
             .eviction_policy(EvictionPolicy::lru())
             .time_to_live(Duration::from_secs(60));
         Self {
@@ -77,8 +77,11 @@ fn fill(page: &mut Page, stream: &mut Dir) -> Result<bool> {
             FileType::Unknown => {
                 let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
                 let file = openat(stream.fd()?, name, flags, Mode::empty());
-                match file.map_err(Error::from).and_then(|file| Inode::of(&file)) {
-                    Ok(inode) => Some(inode.attrs.kind),
+                match file
+                    .map_err(Error::from)
+                    .and_then(|file| Status::of(&file, FROM_SERVER))
+                {
+                    Ok(status) => Some(status.attrs.kind),
                     Err(error) if error.is_transient() => return Err(error),
                     Err(_) => None,
                 }

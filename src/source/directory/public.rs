@@ -28,14 +28,11 @@ impl Public {
 
     /// In doubt, no. A directory that cannot be listed may be hiding its names, so it is private.
     pub fn is_public(&self, path: &[u8], version: &Version) -> bool {
-        let attrs = |path| inode::attrs(&self.root, path, true);
+        let attrs = |path| inode::attrs(&self.root, path, true, inode::FROM_SERVER);
         let is_open = |dir| {
             attrs(dir).is_ok_and(|dir| grants_everyone(&dir, READ) && grants_everyone(&dir, SEARCH))
         };
-        let mut directories = [0]
-            .into_iter()
-            .chain(memchr::memchr_iter(b'/', path))
-            .map(|end| &path[..end]);
+        let mut directories = inode::directories_above(path);
         directories.all(|dir| self.directories.get_with_by_ref(dir, || is_open(dir)))
             && attrs(path)
                 .is_ok_and(|file| file.version == *version && grants_everyone(&file, READ))

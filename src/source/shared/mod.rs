@@ -210,6 +210,10 @@ impl Backend for Shared {
         self.source.lists_attrs()
     }
 
+    fn directory(&self) -> Option<&super::Directory> {
+        self.source.directory()
+    }
+
     fn seeks(&self) -> bool {
         self.source.seeks()
     }

@@ -35,6 +35,15 @@ pub enum Node {
     Own(OwnId),
 }
 
+impl Node {
+    pub fn at_source(self) -> Option<FileId> {
+        match self {
+            Self::Source(id) => Some(id),
+            Self::Own(_) => None,
+        }
+    }
+}
+
 pub struct Listed {
     pub number: u64,
     pub name: Vec<u8>,
@@ -88,6 +97,12 @@ impl Overlay {
             let _ = this.disk.sweep(|id| this.table.read().row(id).is_ok());
         });
         Ok(overlay)
+    }
+
+    /// Returns once the disk takes changes, by removing a name that never exists.
+    pub fn await_disk(&self) {
+        let name = format!("{MARKER_STEM}probe");
+        let _ = rustix::fs::unlinkat(&self.disk.root, name, rustix::fs::AtFlags::empty());
     }
 
     pub fn node(&self, number: u64) -> Option<Node> {

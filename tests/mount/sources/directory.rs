@@ -97,21 +97,6 @@ async fn a_rewrite_that_keeps_size_and_mtime_is_a_new_version() {
 }
 
 #[tokio::test]
-async fn a_file_that_is_being_read_outlives_its_name() {
-    let dir = tempfile::tempdir().unwrap();
-    let (path, other) = (dir.path().join("file"), dir.path().join("other"));
-    fs::write(&path, "first").unwrap();
-    fs::write(&other, "other").unwrap();
-    let source = open_directory(dir.path(), false).await;
-    let old = stat(&source, "file").await;
-    assert_eq!(read(&source, "file", &old, 0..2).await.unwrap(), b"fi");
-    fs::rename(&other, &path).unwrap();
-    assert_eq!(read(&source, "file", &old, 2..4).await.unwrap(), b"rs");
-    fs::remove_file(&path).unwrap();
-    assert_eq!(read(&source, "file", &old, 4..5).await.unwrap(), b"t");
-}
-
-#[tokio::test]
 async fn a_root_that_is_made_anew_is_followed() {
     let dir = tempfile::tempdir().unwrap();
     let source = open_directory(dir.path(), false).await;

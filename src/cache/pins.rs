@@ -1,0 +1,39 @@
+//! Finds pins, and ends those of versions that no name leads to any more.
+
+use super::{Cache, FileKey, ledger::Home};
+use crate::catalog::FileId;
+use foldhash::{HashMap, HashSet};
+
+impl Cache {
+    /// The versions that have pinned blocks, each with a row of its file or else `FileId::NONE`.
+    pub fn pinned_versions(&self) -> HashMap<FileKey, FileId> {
+        let mut versions = HashMap::default();
+        if self.ledger.read().pinned_bytes > 0 {
+            self.for_each_entry(|entry| {
+                if entry.pinned {
+                    let file = versions.entry(entry.key.file).or_insert(FileId::NONE);
+                    *file = entry.file().max(*file);
+                }
+            });
+        }
+        versions
+    }
+
+    /// The blocks stay until their space is needed, since a reader may still have them open.
+    pub fn unpin(&self, versions: &HashSet<FileKey>) {
+        let mut keys = Vec::new();
+        self.for_each_entry(|entry| {
+            keys.extend((entry.pinned && versions.contains(&entry.key.file)).then_some(entry.key));
+        });
+        for key in keys {
+            let mut ledger = self.ledger.write();
+            match ledger.find(&key) {
+                Some(at) if ledger.entries[at as usize].home == Home::Lost => {
+                    ledger.unpin_and_evict(at)
+                }
+                Some(at) => ledger.set_pinned(at, false),
+                None => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Makes the open of an uncached file ask the source for its size, where that costs little.
+//!
+//! The mount has no opens, so a reader is told a size that may be a lifetime old. If the file has
+//! another by then and is not cached, the read must fail: the reader may trust that size, and would
+//! get a cut file. A lookup can stand in for the open, if the kernel is given no lease on the name.
+//! That takes a request for each open, so it is done for files that are known to change and for
+//! the first few after a pause, but not for a job that goes through a dataset.
+
+use super::Vfs;
+use crate::{catalog::FileId, fetch::Sample};
+use parking_lot::Mutex;
+use std::time::Duration;
+use tokio::time::Instant;
+
+const PAUSE: Duration = Duration::from_secs(1);
+/// Names that are asked about again after a pause, and after a file was found with another size.
+const REQUESTS: u32 = 4;
+const REQUESTS_AFTER_CHANGE: u32 = 256;
+/// Names that get no lease after a pause. Each costs one more lookup, and no request.
+const UNLEASED: u32 = 1024;
+
+/// A number of uses, which is restored by a pause in the attempts.
+struct Allowance {
+    full: u32,
+    left: u32,
+    last_attempt: Instant,
+}
+
+impl Allowance {
+    fn new(full: u32) -> Self {
+        Self {
+            full,
+            left: full,
+            last_attempt: Instant::now(),
+        }
+    }
+
+    fn take(&mut self) -> bool {
+        let now = Instant::now();
+        if now - std::mem::replace(&mut self.last_attempt, now) >= PAUSE {
+            self.left = self.full;
+        }
+        self.left
+            .checked_sub(1)
+            .map(|left| self.left = left)
+            .is_some()
+    }
+}
+
+pub(super) struct Opening(Mutex<State>);
+
+struct State {
+    requests: Allowance,
+    unleased: Allowance,
+    resized_files: u64,
+}
+
+impl Default for Opening {
+    fn default() -> Self {
+        Self(Mutex::new(State {
+            requests: Allowance::new(REQUESTS),
+            unleased: Allowance::new(UNLEASED),
+            resized_files: 0,
+        }))
+    }
+}
+
+/// How much an open of a file depends on what the source holds now.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Exposure {
+    /// It is cached, or is not a file that can change.
+    None,
+    Uncached,
+    Changing,
+}
+
+impl Vfs {
+    pub(super) fn exposure(&self, id: FileId) -> Exposure {
+        let catalog = &self.catalog;
+        let sample = (!catalog.is_frozen()).then(|| Sample::of(catalog, id));
+        let Some(sample) = sample.flatten() else {
+            return Exposure::None;
+        };
+        // A `chmod` may not show in its times yet, and a descriptor would outlast it.
+        if catalog.mirrors_rights() && catalog.was_unsettled(id, &sample.attrs) {
+            return Exposure::Changing;
+        }
+        let (blocks, is_here) = (sample.blocks(), |index| {
+            self.fetcher.is_here_or_coming(&sample, index)
+        });
+        match catalog.growths(id) {
+            _ if blocks
+                .clone()
+                .take(1)
+                .chain(blocks.skip(1).next_back())
+                .all(is_here) =>
+            {
+                Exposure::None
+            }
+            Some(_) => Exposure::Changing,
+            None => Exposure::Uncached,
+        }
+    }
+
+    /// Whether a lookup is to ask the source about a name that has not expired.
+    pub(super) fn asks_again(&self, exposure: Exposure) -> bool {
+        if exposure != Exposure::Uncached {
+            return exposure == Exposure::Changing;
+        }
+        let (state, resized) = (&mut *self.opening.0.lock(), self.catalog.resized_files());
+        let is_allowed = state.requests.take();
+        if std::mem::replace(&mut state.resized_files, resized) != resized {
+            state.requests.left = REQUESTS_AFTER_CHANGE;
+            state.unleased.left = UNLEASED;
+            return true;
+        }
+        is_allowed && !self.fetcher.is_busy()
+    }
+
+    /// Whether the kernel is to look a name up again at its next open.
+    pub(super) fn withholds_lease(&self, exposure: Exposure) -> bool {
+        match exposure {
+            Exposure::None => false,
+            Exposure::Uncached => self.opening.0.lock().unleased.take(),
+            Exposure::Changing => true,
+        }
+    }
+}
