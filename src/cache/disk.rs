@@ -14,6 +14,8 @@ use std::{
 pub enum DiskFile {
     Index,
     Names,
+    /// Empty. It says that the cache has held more than one source.
+    Mixed,
     Data(u32),
 }
 
@@ -94,6 +96,7 @@ impl Directory {
         match file {
             DiskFile::Index => open("index", 0),
             DiskFile::Names => open("names", 0),
+            DiskFile::Mixed => open("mixed", 0),
             // Direct I/O keeps blocks out of the page cache, which has them once already as the
             // mount's own files. Some filesystems refuse it.
             DiskFile::Data(number) => {
@@ -112,6 +115,7 @@ impl Disk for Directory {
             let file = match entry.file_name().to_str().unwrap_or_default() {
                 "index" => Some(DiskFile::Index),
                 "names" => Some(DiskFile::Names),
+                "mixed" => Some(DiskFile::Mixed),
                 name => name
                     .strip_prefix("data.")
                     .and_then(|n| n.parse().ok())

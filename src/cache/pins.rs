@@ -1,6 +1,10 @@
 //! Finds pins, and ends those of versions that no name leads to any more.
 
-use super::{Cache, FileKey, ledger::Home};
+use super::{
+    Cache, FileKey,
+    disk::{Disk, DiskFile},
+    ledger::Home,
+};
 use crate::catalog::FileId;
 use foldhash::{HashMap, HashSet};
 
@@ -17,6 +21,17 @@ impl Cache {
             });
         }
         versions
+    }
+
+    /// Notes for good that the cache may have pins of another source.
+    pub fn mark_mixed(&self) {
+        let _ = self.tier.disk.truncate(DiskFile::Mixed, 0);
+    }
+
+    /// In doubt, it is.
+    pub fn is_mixed(&self) -> bool {
+        let files = self.tier.disk.files();
+        files.map_or(true, |files| files.iter().any(|it| it.0 == DiskFile::Mixed))
     }
 
     /// The blocks stay until their space is needed, since a reader may still have them open.

@@ -37,7 +37,7 @@ impl Footprint {
                 DiskFile::Data(number) => {
                     data_end = data_end.max(u64::from(number) * DATA_FILE_BYTES + padded(len));
                 }
-                DiskFile::Names => metadata_bytes += len,
+                DiskFile::Names | DiskFile::Mixed => metadata_bytes += len,
                 DiskFile::Index => {
                     metadata_bytes += len;
                     if ram_to_index(len / SLOT_BYTES as u64) > ram_at_hand {

@@ -2,7 +2,7 @@
 //!
 //! `docs/formats.md` describes the bytes. No record is used before its chunk has been checked.
 
-use super::{Catalog, FileId, LONG_AGO, NEVER, Notes};
+use super::{Catalog, FileId, LONG_AGO, MAX_PATH_BYTES, NEVER, Notes};
 use crate::source::{Attrs, Kind, Version};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -17,6 +17,8 @@ const VERSIONS: [u16; 2] = [1, 2];
 /// Set in a mode if the entry's ACL was looked for, so that it is fit to show to other users.
 const HAS_RIGHTS: u16 = 1 << 15;
 const CHUNK_BYTES: usize = 1 << 20;
+/// A chunk's length and hash.
+const CHUNK_HEAD_BYTES: usize = 36;
 const DAMAGED: &str = "it is damaged or cut short";
 
 #[derive(Serialize, Deserialize)]
@@ -163,6 +165,18 @@ impl Catalog {
         Some(attrs)
     }
 
+    /// Whether `input` begins as the names of some other source do.
+    pub fn is_of_another_source(&self, input: impl Read) -> bool {
+        let mut start = Vec::new();
+        let _ = input
+            .take(2 * MAX_PATH_BYTES as u64)
+            .read_to_end(&mut start);
+        let records = start
+            .get(MAGIC.len() + 2 + CHUNK_HEAD_BYTES..)
+            .unwrap_or_default();
+        matches!(postcard::from_bytes(records), Ok(Record::Source(source)) if !is_same_source(source, self.identity()))
+    }
+
     /// Fills a new catalog with names, all of them expired. After an error it holds the ones so far.
     pub fn load(&self, mut input: impl Read) -> Result<()> {
         let mut header = [0; MAGIC.len() + 2];
@@ -183,7 +197,7 @@ impl Catalog {
         };
         let (mut hash, mut chunk) = ([0; 32], Vec::new());
         while !loader.dirs.is_empty() {
-            let mut head = [0; 36];
+            let mut head = [0; CHUNK_HEAD_BYTES];
             input.read_exact(&mut head).context(DAMAGED)?;
             let [a, b, c, d, expected @ ..] = head;
             let len = u32::from_le_bytes([a, b, c, d]) as usize;

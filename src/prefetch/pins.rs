@@ -103,7 +103,9 @@ impl Prefetcher {
             .partition(|&id| id != FileId::NONE);
         catalog.confirm_all(files, catalog.now()).await?;
         // A pin with no saved name can only be shown to be old by learning every current version.
-        if !nameless.is_empty() && !catalog.is_frozen() {
+        let fetcher = self.fetcher.clone();
+        let is_mixed = self.keeper.run(move || fetcher.cache.is_mixed());
+        if !nameless.is_empty() && !catalog.is_frozen() && !is_mixed.await {
             let operator = Caller::operator(0);
             catalog
                 .survey(&operator, FileId::ROOT, catalog.horizon(), &|_| {})

@@ -97,24 +97,27 @@ impl Vfs {
 impl File<'_> {
     async fn read(mut self, known: &mut Known, wanted: Range<u64>) -> Result<Option<Data>> {
         let (catalog, nodes) = (&self.vfs.catalog, &self.vfs.catalog.nodes);
-        let mut guessed = known.digests.clone();
+        let mut digests = std::mem::take(&mut known.digests);
         for _ in 0..ATTEMPTS {
             let (_, now) = self.read_current(0..0).await?;
             let is_settled = self.is_settled(&now, known);
             let visible = self.bound.visible_bytes();
             let blocks = blocks_of(wanted.start.min(visible)..wanted.end.min(visible));
-            if !is_settled && is_known(&known.digests, &blocks) && wanted.start < visible {
+            if !is_settled && is_known(&digests, &blocks) && wanted.start < visible {
                 let pass = self
                     .pass(blocks.clone().collect(), &blocks, visible, &now)
                     .await?;
-                return match agrees(&pass.digests, &known.digests) {
-                    true => self.serve(pass.wanted, wanted).map(Some),
-                    false => Err(Error::Changed),
-                };
+                if agrees(&pass.digests, &digests) {
+                    known.digests = digests;
+                    return self.serve(pass.wanted, wanted).map(Some);
+                }
+                digests.clear();
+            } else if is_settled {
+                digests.clear();
             }
             let total = blocks_of(0..visible).end;
             let served = nodes.served(self.id, total).ok_or(Error::Changed)?;
-            let size = self.size_in(&now, &served, &known.digests)?;
+            let size = self.size_in(&now, &served, &digests)?;
             if known.refused.as_ref() == Some(&now.version)
                 || !catalog.may_move(self.id, &self.bound.attrs, &now).await?
             {
@@ -123,25 +126,25 @@ impl File<'_> {
             let blocks = blocks_of(wanted.start.min(size)..wanted.end.min(size));
             let mut all = served.blocks.clone();
             if !is_settled {
-                let batch = next_batch(&guessed, &served, &blocks, blocks_of(0..size).end);
-                guessed.append(&mut self.pass(batch, &(0..0), size, &now).await?.digests);
-                all.extend(guessed.keys());
+                let batch = next_batch(&digests, &served, &blocks, blocks_of(0..size).end);
+                digests.append(&mut self.pass(batch, &(0..0), size, &now).await?.digests);
+                all.extend(digests.keys());
                 all.sort_unstable();
                 all.dedup();
             }
             let started = Instant::now();
             let pass = self.pass(all, &blocks, size, &now).await?;
             known.last_pass = started.elapsed();
-            let digests = served.blocks.iter().map(|index| pass.digests[index]);
-            if digests.fold(0, u64::wrapping_add) != served.sum {
+            let again = served.blocks.iter().map(|index| pass.digests[index]);
+            if again.fold(0, u64::wrapping_add) != served.sum {
                 known.refused = (is_settled && pass.is_unchanged).then_some(now.version);
                 return Err(Error::Changed);
             }
             if is_settled && !pass.is_unchanged {
                 continue;
             }
-            if !is_settled && !agrees(&guessed, &pass.digests) {
-                guessed = pass.digests;
+            if !is_settled && !agrees(&digests, &pass.digests) {
+                digests.clear();
                 continue;
             }
             nodes.grow_record(self.id, total, blocks_of(0..size).end);

@@ -104,6 +104,9 @@ impl Vfs {
             .context("cannot set up the catalog")?;
         let is_first_process = catalog.nodes.len() == 1 && !catalog.nodes.is_bound(FileId::ROOT);
         let cache = Cache::open(options.ram_bytes, disk, options.disk_bytes)?;
+        if is_first_process && catalog.is_of_another_source(cache.saved_names()) {
+            cache.mark_mixed();
+        }
         match &options.snapshot {
             _ if !is_first_process => {}
             Some(path) => (File::open(path).map_err(Into::into))

@@ -18,6 +18,7 @@ use tokio::time::Instant;
 
 /// A file may change again while it is moved to its new version, but not for ever.
 const MAX_VERSIONS: usize = 6;
+const MISSED_PAUSE: Duration = Duration::from_millis(100);
 /// A file that has grown in place this often is not waited for to settle.
 const GROWING: u32 = 2;
 /// Readers in a process namespace that the daemon cannot see all have thread 0. They are spread
@@ -230,15 +231,9 @@ impl Vfs {
         let vfs = self.clone();
         let later = async move {
             let waiting = Waiting::since(&vfs.reads, id, Instant::now());
-            let has_moved = || {
-                vfs.catalog
-                    .nodes
-                    .bound(id)
-                    .is_some_and(|it| it.binding != failed)
-            };
             let followed = match vfs.catalog.source.backend().directory() {
                 Some(_) => vfs.follow(id, wanted.clone(), failed).await,
-                None => has_moved().then_some(None).ok_or(Error::Changed),
+                None => vfs.may_read_again(id, failed, version).await.map(|()| None),
             };
             drop(waiting);
             match followed {
@@ -255,6 +250,20 @@ impl Vfs {
             }
         };
         Outcome::Later(later.boxed())
+    }
+
+    /// An object is read again if its inode has moved, or if the store still lists its version, since
+    /// a proxy or one server of a store can miss an object for a moment.
+    async fn may_read_again(&self, id: FileId, failed: Binding, attempts: usize) -> Result<()> {
+        let nodes = &self.catalog.nodes;
+        if nodes.bound(id).is_some_and(|it| it.binding != failed) {
+            return Ok(());
+        }
+        if nodes.is_detached(id) || self.catalog.is_frozen() {
+            return Err(Error::Changed);
+        }
+        tokio::time::sleep(MISSED_PAUSE * attempts as u32).await;
+        Ok(())
     }
 
     fn is_growing(&self, sample: &Sample) -> bool {

@@ -1,6 +1,6 @@
 //! A pin lasts as long as its version, and no longer.
 
-use crate::harness::{Mount, aicache, succeed, wait_until};
+use crate::harness::{Mount, aicache, fail, succeed, wait_until};
 use aicache::testbed::Content;
 use std::{
     fs::{self, Permissions},
@@ -76,4 +76,25 @@ fn a_pin_outlasts_a_chmod_and_ends_with_its_directory() {
     fs::remove_dir_all(source.path().join("d")).unwrap();
     succeed(&mut mount.subcommand("refresh"));
     assert_eq!(mount.stat("/disk/pinned_bytes"), 0);
+}
+
+#[test]
+fn the_pins_of_another_source_in_the_same_cache_are_not_taken_for_old_versions() {
+    let sources = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let [first, mut second] = sources.each_ref().map(|source| {
+        write_files(source.path(), 0);
+        Mount::prepare(source.path().to_str().unwrap(), &FLAGS)
+    });
+    second.cache_dir = first.cache_dir.clone();
+    first.mount();
+    pin(&first);
+    first.umount();
+    for _ in 0..2 {
+        second.mount();
+        assert!(fail(&mut second.subcommand("warm")).contains("that is pinned"));
+        second.umount();
+    }
+    first.mount();
+    succeed(first.subcommand("warm").arg("--check"));
+    assert_eq!(first.stat("/disk/pinned_bytes"), FILES * SIZE);
 }
