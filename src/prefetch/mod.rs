@@ -34,7 +34,10 @@ use parking_lot::Mutex;
 use predictors::{Predictors, Step};
 use std::{
     fs::File,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 use sweep::Item;
@@ -57,6 +60,8 @@ pub struct Prefetcher {
     /// Holds the plans for the next serving process.
     memory: Mutex<File>,
     keeper: Pool,
+    /// How many versions had ended when the pins were last gone through.
+    pins_checked_at: AtomicU64,
 }
 
 impl Prefetcher {
@@ -76,6 +81,7 @@ impl Prefetcher {
             inbox: Mutex::default(),
             memory: Mutex::new(memory),
             keeper: Pool::new("keep-plans", threads),
+            pins_checked_at: AtomicU64::new(0),
         });
         tokio::spawn(prefetcher.clone().restore_plans());
         tokio::spawn(prefetcher.clone().run());

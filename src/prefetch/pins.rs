@@ -9,7 +9,10 @@ use crate::{
 };
 use anyhow::Result;
 use foldhash::HashSet;
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 use tokio::time::Instant;
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -18,21 +21,26 @@ const REST_FACTOR: u32 = 20;
 
 impl Prefetcher {
     pub(super) async fn end_pins_now_and_then(self: Arc<Self>) {
-        let (mut seen, mut rest) = (0, INTERVAL);
+        let mut rest = INTERVAL;
         loop {
             tokio::time::sleep(rest).await;
-            let (ended, started) = (self.fetcher.catalog.ended_versions(), Instant::now());
-            if std::mem::replace(&mut seen, ended) != ended {
-                self.end_old_pins().await;
-            }
+            let started = Instant::now();
+            self.end_old_pins().await;
             rest = INTERVAL.max(started.elapsed() * REST_FACTOR);
         }
     }
 
     /// Unpins the versions that are known to have been replaced or deleted.
     pub async fn end_old_pins(self: &Arc<Self>) {
-        let this = self.clone();
+        if self.pins_checked_at.load(Relaxed) != self.fetcher.catalog.ended_versions() {
+            self.check_pins().await;
+        }
+    }
+
+    async fn check_pins(self: &Arc<Self>) {
+        let (this, ended) = (self.clone(), self.fetcher.catalog.ended_versions());
         let to_pin = self.keeper.run(move || this.unpin_old_versions()).await;
+        self.pins_checked_at.fetch_max(ended, Relaxed);
         if !to_pin.is_empty() {
             self.pin_in_background(to_pin);
         }
@@ -120,7 +128,7 @@ impl Prefetcher {
                 tracing::warn!("unpinned {} files that the source no longer has", old.len());
             }
         }
-        self.end_old_pins().await;
+        self.check_pins().await;
         Ok(())
     }
 }

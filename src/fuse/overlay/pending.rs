@@ -71,7 +71,8 @@ impl OverlayAdapter {
         let (watched, failed) = (state.clone(), state.clone());
         let watch = async move {
             let Some(dir) = locked else {
-                return Ok(drop(done.await));
+                let _ = done.await;
+                return Ok(());
             };
             let may_park = parking.may_park(thread);
             let limit = if may_park { HOLD } else { LONGEST_HOLD };
@@ -79,7 +80,8 @@ impl OverlayAdapter {
                 return Ok(());
             }
             let Some(reply) = watched.lock().withdraw() else {
-                return Ok(drop(done.await));
+                let _ = done.await;
+                return Ok(());
             };
             let error = match may_park {
                 true => parking.park(thread, dir, done.map(|_| Ok(())).boxed()),

@@ -61,7 +61,8 @@ fn restrict_to(above: &Attrs, attrs: &mut Attrs, daemon: u32) {
             GROUP | OTHERS
         },
     );
-    if ![0, daemon].contains(&attrs.uid) && !(owner_passes && attrs.uid == above.uid) {
+    let is_above_too = owner_passes && attrs.uid == above.uid;
+    if !is_above_too && ![0, daemon].contains(&attrs.uid) {
         // Its owner now gets in as a member of the group, if at all, and with no more rights.
         attrs.mode &= !GROUP | attrs.mode >> 3;
         (attrs.uid, attrs.mode) = (daemon, attrs.mode | 0o500);

@@ -143,3 +143,19 @@ fn a_requester_pays_bucket_is_named_as_a_cause_and_read_only_with_consent() {
     succeed(mount.command().arg("--config").arg(config));
     assert_eq!(mount.read("file"), b"bytes");
 }
+
+#[test]
+fn an_object_that_a_proxy_misses_for_a_moment_is_still_read() {
+    let testbed = Testbed::start().unwrap();
+    testbed.put("file", "bytes");
+    let reads = AtomicUsize::new(0);
+    let front = Front::before(&testbed.endpoint(), move |request, server| {
+        match request.is_read() && reads.fetch_add(1, Relaxed) < 4 {
+            true => Reply::refusal(404, "NoSuchKey"),
+            false => request.send_to(server),
+        }
+    });
+    let mount = front.prepare(&[]).mounted();
+    assert_eq!(mount.read("file"), b"bytes");
+    assert_eq!(mount.stat("/reads/errors"), 0);
+}
