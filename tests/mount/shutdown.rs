@@ -17,6 +17,8 @@ use tempfile::TempDir;
 
 pub const STOP_LIMIT: Duration = Duration::from_secs(10);
 pub const KILL_LIMIT: Duration = Duration::from_secs(2);
+/// Several pages of a listing, so that a lookup need not list its directory.
+pub const DIRECTORY_SAMPLES: u64 = 3000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -39,7 +41,7 @@ impl Rig {
     pub fn new(kind: Kind, uses_journal: bool, flags: &[&str]) -> Self {
         let series = Series {
             directories: 3,
-            ..Series::new(90, 300_000)
+            ..Series::new(3 * DIRECTORY_SAMPLES, 300_000)
         };
         let testbed = testbed_with(&series);
         let directory = (kind == Kind::Directory).then(|| {
