@@ -97,7 +97,13 @@ impl Adapter {
         self.runtime.spawn(async move {
             let release = tokio::select! {
                 biased;
-                outcome = work => return answer(outcome.map_err(|error| errno(&error))),
+                outcome = work => {
+                    let outcome = outcome.map_err(|error| errno(&error));
+                    if outcome.as_ref().is_err_and(|errno| *errno == Errno::ESTALE) {
+                        waiter.note_stale();
+                    }
+                    return answer(outcome);
+                }
                 release = waiter.released(retry.is_some()) => release,
             };
             match (release, retry) {

@@ -4,7 +4,7 @@ use crate::{catalog::Caller, sys::process::has_own_proc};
 use nix::{errno::Errno, sys::signal::kill, unistd::Pid};
 
 /// The kernel gives 0 for a thread in a pid namespace that cannot be seen from here.
-fn is_visible(thread: u32) -> bool {
+pub fn is_visible(thread: u32) -> bool {
     thread != 0 && has_own_proc()
 }
 

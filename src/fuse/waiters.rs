@@ -41,6 +41,9 @@ struct State {
     retries: usize,
     /// When a thread last got an answer after which it may be making a second attempt.
     last_retry: Option<Instant>,
+    /// When an unseen thread last got `ESTALE` for another reason than a signal. Its second attempt
+    /// has no signal pending, so it cannot be told from a first one by its INTERRUPT.
+    last_stale: Option<Instant>,
     /// To the thread that sends the answers which cause retries, once there is one.
     answers: Option<mpsc::Sender<Answer>>,
 }
@@ -60,20 +63,23 @@ pub struct Waiter {
     /// When it came, if that was while some thread may have been making a second attempt.
     came_during_retry: Option<Instant>,
     is_retry: bool,
+    follows_stale: bool,
 }
 
 impl Waiters {
     pub fn add(self: &Arc<Self>, request: u64, thread: u32) -> Waiter {
         let (interrupted, mut state) = (Arc::<Notify>::default(), self.state.lock());
         state.by_request.insert(request, interrupted.clone());
-        let is_recent = state.last_retry.is_some_and(|at| at.elapsed() < RETRY_GAP);
+        let is_recent = |at: Option<Instant>| at.is_some_and(|at| at.elapsed() < RETRY_GAP);
         Waiter {
             waiters: self.clone(),
             request,
             thread,
             interrupted,
-            came_during_retry: (is_recent || state.retries > 0).then(Instant::now),
+            came_during_retry: (is_recent(state.last_retry) || state.retries > 0)
+                .then(Instant::now),
             is_retry: false,
+            follows_stale: is_recent(state.last_stale),
         }
     }
 
@@ -136,12 +142,19 @@ impl Waiter {
                     if self.came_during_retry.is_some_and(is_prompt) {
                         self.is_retry = true;
                         self.waiters.state.lock().retries += 1;
-                    } else if can_retry {
+                    } else if can_retry && !self.follows_stale {
                         return Release::Unseen;
                     }
                 }
                 _ => {}
             }
+        }
+    }
+
+    /// Notes that the request is about to get `ESTALE` as its own outcome.
+    pub fn note_stale(&self) {
+        if !process::is_visible(self.thread) {
+            self.waiters.state.lock().last_stale = Some(Instant::now());
         }
     }
 
