@@ -39,11 +39,9 @@ impl Adapter {
         let is_dir =
             (catalog.child(dir, name)).is_some_and(|id| catalog.nodes.kind(id) == Kind::Directory);
         let (vfs, parking, name) = (self.vfs.clone(), self.parking.clone(), name.to_vec());
-        let (thread, has_creates) = (request.pid(), self.has_creates);
+        let thread = request.pid();
         let entry = async move {
-            let found = parking
-                .look_up(thread, (dir, &name), has_creates, lookup)
-                .await;
+            let found = parking.look_up(thread, (dir, &name), lookup).await;
             hold(&vfs, found)
         };
         // The kernel walks a path again after one `ESTALE`. It would also drop a directory that it

@@ -6,7 +6,8 @@
 //! at which the kernel lets go and walks the path once more. That walk is made to ask for the
 //! directory's attributes, which takes no lock, and the thread is parked in that request instead.
 //!
-//! The kernel repeats a walk only once, so a thread is never parked twice in a row.
+//! The kernel repeats a walk only once, so a thread is never parked twice in a row. A request that
+//! cannot be parked keeps the lock rather than fail its job.
 
 use crate::{
     catalog::{Catalog, FileId, Unleased},
@@ -20,8 +21,6 @@ use tokio::time::{Instant, sleep};
 
 /// How long a request may hold the lock.
 pub const HOLD: Duration = Duration::from_millis(1000);
-/// How long a request that cannot be parked may hold a lock that a create may be waiting for.
-pub const LONGEST_HOLD: Duration = Duration::from_millis(3500);
 pub const POLL: Duration = Duration::from_millis(100);
 /// A thread that does not come back within this time has been killed.
 const RETURN: Duration = Duration::from_secs(30);
@@ -113,13 +112,11 @@ impl Parking {
         });
     }
 
-    /// Awaits the `lookup` of `name` for `thread`, or parks the thread. With `has_creates`, other
-    /// requests may be queueing for the lock unseen.
+    /// Awaits the `lookup` of `name` for `thread`, or parks the thread.
     pub async fn look_up(
         self: Arc<Self>,
         thread: u32,
         (dir, name): (FileId, &[u8]),
-        has_creates: bool,
         mut lookup: BoxFuture<'static, Result<FileId>>,
     ) -> Result<FileId> {
         let may_park = self.may_park(thread);
@@ -134,8 +131,7 @@ impl Parking {
                 return std::future::pending().await;
             }
             if !may_park {
-                self.until_lock_is_wanted(dir, has_creates.then_some(LONGEST_HOLD))
-                    .await;
+                self.until_lock_is_wanted(dir, None).await;
             }
         };
         tokio::select! {

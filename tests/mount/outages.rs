@@ -3,7 +3,7 @@
 use crate::{
     disks::Disk,
     harness::{Mount, aicache, names, succeed, testbed_with, wait_until},
-    processes::{Rescue, Task, status, within},
+    processes::{Rescue, Task, isolated_shell, status, within},
 };
 use aicache::testbed::{Faults, Series, Testbed};
 use nix::sys::signal::Signal;
@@ -260,4 +260,18 @@ fn a_source_that_is_mounted_only_later_is_found() {
     disk.mount();
     wait_until("the source is found", || names(&mount.root) == ["file"]);
     assert_eq!(mount.read("file"), b"bytes");
+}
+
+#[test]
+fn a_bind_mount_that_is_taken_away_is_no_empty_source_either() {
+    let home = tempfile::tempdir().unwrap();
+    let script = r#"
+        mkdir real source mount && echo bytes >real/file && mount --bind real source
+        trap '"$AICACHE" umount --lazy mount' EXIT
+        "$AICACHE" mount source mount --cache-dir cache --ram-size 8MiB --cache-size 8MiB --metadata-ttl 0s
+        "$AICACHE" warm mount && umount -l source
+        [ "$(cat mount/file)" = bytes ] && [ "$(ls mount)" = file ]
+        "$AICACHE" stats mount --json | grep -E '"reachable": ?false'
+    "#;
+    succeed(&mut isolated_shell(home.path(), script));
 }

@@ -6,11 +6,7 @@
 use super::OverlayAdapter;
 use crate::{
     catalog::FileId,
-    fuse::{
-        attr::errno,
-        parking::{HOLD, LONGEST_HOLD},
-    },
-    source::Error,
+    fuse::{attr::errno, parking::HOLD},
 };
 use fuser::{Errno, Request};
 use futures_util::FutureExt;
@@ -70,24 +66,17 @@ impl OverlayAdapter {
         let (parking, thread) = (self.source.parking.clone(), request.pid());
         let (watched, failed) = (state.clone(), state.clone());
         let watch = async move {
-            let Some(dir) = locked else {
-                let _ = done.await;
-                return Ok(());
-            };
-            let may_park = parking.may_park(thread);
-            let limit = if may_park { HOLD } else { LONGEST_HOLD };
-            if tokio::time::timeout(limit, &mut done).await.is_ok() {
-                return Ok(());
+            if let Some(dir) = locked.filter(|_| parking.may_park(thread)) {
+                if tokio::time::timeout(HOLD, &mut done).await.is_ok() {
+                    return Ok(());
+                }
+                if let Some(reply) = watched.lock().withdraw() {
+                    let error = parking.park(thread, dir, done.map(|_| Ok(())).boxed());
+                    fail(reply, errno(&error));
+                    return Ok(());
+                }
             }
-            let Some(reply) = watched.lock().withdraw() else {
-                let _ = done.await;
-                return Ok(());
-            };
-            let error = match may_park {
-                true => parking.park(thread, dir, done.map(|_| Ok(())).boxed()),
-                false => Error::Changed,
-            };
-            fail(reply, errno(&error));
+            let _ = done.await;
             Ok(())
         };
         self.source.later(request, watch, move |outcome| {

@@ -7,7 +7,7 @@
 use super::inode::Status;
 use crate::{
     mount_table::Table,
-    source::{Attrs, Error, Result, check_path},
+    source::{Attrs, Error, Inode, Result, check_path},
 };
 use parking_lot::Mutex;
 use rustix::{
@@ -45,6 +45,8 @@ struct State {
 #[derive(Clone, Copy)]
 struct Filesystem {
     device: u64,
+    /// Of the root. A bind mount can have the device of its bare mount point.
+    inode: Option<Inode>,
     /// The number of steps in the path of its mount point.
     depth: usize,
     has_stable_numbers: bool,
@@ -139,10 +141,10 @@ impl Root {
             let state = self.state.lock();
             (state.filesystem, state.expected.clone())
         };
-        if before.is_some_and(|it| it.device == status.device) {
+        if before.is_some_and(|it| (it.device, it.inode) == (status.device, status.attrs.inode)) {
             return Ok(opened.into());
         }
-        let filesystem = self.filesystem(status.device);
+        let filesystem = self.filesystem(&status);
         let is_empty = || std::fs::read_dir(&self.path).is_ok_and(|mut it| it.next().is_none());
         let is_mount_point = filesystem.depth == self.path.components().count();
         let is_unmounted = match (before, expected) {
@@ -163,11 +165,12 @@ impl Root {
         Ok(opened.into())
     }
 
-    fn filesystem(&self, device: u64) -> Filesystem {
+    fn filesystem(&self, root: &Status) -> Filesystem {
         let table = Table::read().unwrap_or(Table(Vec::new()));
         let mount = table.holding(&self.path);
         Filesystem {
-            device,
+            device: root.device,
+            inode: root.attrs.inode,
             depth: mount.map_or(0, |mount| mount.point.components().count()),
             has_stable_numbers: !mount.is_some_and(|mount| mount.may_renumber()),
             is_local: mount.is_some_and(|mount| !mount.is_remote()),
