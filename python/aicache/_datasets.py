@@ -34,8 +34,8 @@ def attach(dataset: object, locate: Callable[[Any], Entry]) -> None:
     vars(dataset)[_ATTRIBUTE] = _Attachment(locate)
 
 
-def locator(dataset: Any) -> Locator | None:
-    """A function from a batch of indices to their entries, or None for an unknown dataset."""
+def locator(dataset: Any, learn: Callable[[Any], Locator]) -> Locator:
+    """A function from indices to their entries. `learn` gives one for each unknown dataset."""
     attachment = getattr(dataset, "__dict__", {}).get(_ATTRIBUTE)
     if isinstance(attachment, _Attachment):
         return lambda indices: [attachment.locate(index) for index in indices]
@@ -44,31 +44,29 @@ def locator(dataset: Any) -> Locator | None:
         samples = dataset.samples
         return lambda indices: [samples[index][0] for index in indices]
     if ("torch", "Subset") in classes:
-        return _subset(dataset)
+        return _subset(locator(dataset.dataset, learn), dataset.indices)
     if ("torch", "ConcatDataset") in classes:
-        return _concatenation(dataset)
-    return None
+        parts = [locator(part, learn) for part in dataset.datasets]
+        return _concatenation(parts, [0, *dataset.cumulative_sizes])
+    return learn(dataset)
 
 
-def _subset(dataset: Any) -> Locator | None:
-    inner, chosen = locator(dataset.dataset), dataset.indices
-    if inner is None:
-        return None
+def _subset(inner: Locator, chosen: Any) -> Locator:
     if hasattr(chosen, "tolist"):
         return lambda indices: inner(chosen[indices].tolist())
     return lambda indices: inner([chosen[index] for index in indices])
 
 
-def _concatenation(dataset: Any) -> Locator | None:
-    parts = [locator(part) for part in dataset.datasets]
-    if not any(parts):
-        return None
-    starts = [0, *dataset.cumulative_sizes]
+def _concatenation(parts: list[Locator], starts: list[int]) -> Locator:
+    def locate(indices: list[int]) -> list[Entry]:
+        owners = []
+        shares: dict[int, list[int]] = {}
+        for index in indices:
+            index %= starts[-1]
+            which = bisect_right(starts, index) - 1
+            owners.append(which)
+            shares.setdefault(which, []).append(index - starts[which])
+        entries = {which: iter(parts[which](share)) for which, share in shares.items()}
+        return [next(entries[which]) for which in owners]
 
-    def locate(index: int) -> Entry:
-        index %= starts[-1]
-        which = bisect_right(starts, index) - 1
-        part = parts[which]
-        return None if part is None else part([index - starts[which]])[0]
-
-    return lambda indices: [locate(index) for index in indices]
+    return locate

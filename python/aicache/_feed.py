@@ -9,6 +9,7 @@ from __future__ import annotations
 import multiprocessing.util
 import os
 import queue
+import signal
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -31,6 +32,8 @@ _ENTRIES_BETWEEN_YIELDS = 512
 
 class Order(ABC):
     """What a feed sends. Its methods are called on the feed's thread, except for `cancel`."""
+
+    failure = "reading on without a plan"  # how the notice begins, if it cannot be written
 
     def __init__(self) -> None:
         self.cwd = os.getcwd()
@@ -98,6 +101,8 @@ class Feed:
         self._thread.join(seconds)
 
     def _run(self) -> None:
+        # A request to a fork that has ended must not kill a job that dies of SIGPIPE.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         order = self._orders.get()
         while order is not None:
             self._send(order)
@@ -107,7 +112,7 @@ class Feed:
 
     def _send(self, order: Order) -> None:
         self._sent, self._reported = {}, {}
-        with _notice.contained("reading on without a plan"):
+        with _notice.contained(order.failure):
             try:
                 records = self._write(order)
             except Exception:

@@ -1,27 +1,31 @@
-"""Runs a generator in a fork of this process that cannot change the job, and streams its items.
+"""Runs code in a fork of this process that cannot change the job.
 
 The fork has its own copy of every object and random state. What a fork would still share is cut
-off first: descriptors, shared memory, signal handlers, and Python's ways to write files, open
-sockets and start programs. Code that needs one of those fails there, and nowhere else.
+off first: descriptors, shared memory and signal handlers. Code that needs one of those fails
+there, and nowhere else.
 """
 
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import gc
 import io
 import mmap
 import os
 import pickle
+import select
 import signal
+import stat
 import sys
 from contextlib import suppress
-from typing import Any, Callable, Iterator, NoReturn
+from typing import Any, Callable, Iterator, NamedTuple
 
 # The fork is stuck, perhaps on a thread that did not come with it, if a message takes this long.
 _PATIENCE_SECONDS = 60
 _ITEMS_A_MESSAGE = 32
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_PIPE_BYTES = 65536
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _FORBIDDEN = frozenset(
     [
         "os.exec",
@@ -45,43 +49,67 @@ _libc = ctypes.CDLL(None)
 
 
 class Failed(Exception):
-    """The generator did not run to its end."""
+    """The fork did not finish its work."""
 
 
-class Stream:
-    """The items of `produce()`, which starts at once. `close` must follow."""
+class Channel:
+    """One end of a pair of pipes that carry pickled messages."""
 
-    def __init__(self, produce: Callable[[], Iterator[Any]]) -> None:
-        reading, writing = os.pipe()
-        # Unbuffered, since a buffer's lock would be inherited, held, by every later fork.
-        self._pipe = io.FileIO(reading)
+    def __init__(self, reading: int, writing: int) -> None:
+        # Plain descriptors, since a buffer's lock would be inherited, held, by every later fork.
+        self.descriptors = reading, writing
+
+    def send(self, message: Any) -> None:
+        data = pickle.dumps(message)
+        rest = memoryview(len(data).to_bytes(8, "little") + data)
+        while rest:
+            rest = rest[os.write(self.descriptors[1], rest) :]
+
+    def has_message(self, within_seconds: float) -> bool:
+        waiting = select.poll()
+        waiting.register(self.descriptors[0], select.POLLIN)
+        return bool(waiting.poll(within_seconds * 1000))
+
+    def receive(self) -> Any:
+        return pickle.loads(self._read(int.from_bytes(self._read(8), "little")))
+
+    def _read(self, length: int) -> bytearray:
+        data = bytearray()
+        while len(data) < length:
+            part = os.read(self.descriptors[0], min(length - len(data), _PIPE_BYTES))
+            if not part:
+                raise EOFError
+            data += part
+        return data
+
+
+class Fork:
+    """Runs `main` at once, in a sealed fork. `close` must follow.
+
+    With `keeps_files`, the fork can read the files that the job has open, at offsets of its own.
+    """
+
+    def __init__(self, main: Callable[[Channel], None], keeps_files: bool = False) -> None:
+        (from_fork, to_job), (from_job, to_fork) = os.pipe(), os.pipe()
+        self.channel = Channel(from_fork, to_fork)
+        self._descriptors = [from_fork, to_fork]
+        self._pid = 0
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             self._pid = os.fork()
             if self._pid == 0:
-                _serve(produce, writing)
+                try:
+                    _seal((from_job, to_job), keeps_files)
+                    main(Channel(from_job, to_job))
+                finally:
+                    os._exit(0)
+        except OSError:
+            self.close()
+            raise
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            os.close(writing)
-
-    def __iter__(self) -> Iterator[Any]:
-        while True:
-            message = pickle.loads(self._read(int.from_bytes(self._read(8), "little")))
-            if message is None:
-                return
-            if isinstance(message, str):
-                raise Failed(f"the sampler cannot be run ahead: {message}")
-            for item in message:
-                yield item if item is None else pickle.loads(item)
-
-    def _read(self, length: int) -> bytes:
-        data = b""
-        while len(data) < length:
-            part = self._pipe.read(length - len(data))
-            if not part:
-                raise Failed("the sampler cannot be run ahead: it waits, or writes shared memory")
-            data += part
-        return data
+            os.close(to_job)
+            os.close(from_job)
 
     def interrupt(self) -> None:
         """Ends the fork, and so any wait for its next item. Any thread may call it."""
@@ -93,62 +121,116 @@ class Stream:
     def close(self) -> None:
         self.interrupt()
         pid, self._pid = self._pid, 0
-        self._pipe.close()
+        while self._descriptors:
+            os.close(self._descriptors.pop())
         if pid:
             with suppress(ChildProcessError):
                 os.waitpid(pid, 0)
 
 
-def _serve(produce: Callable[[], Iterator[Any]], pipe: int) -> NoReturn:
-    try:
-        _seal(pipe)
-        with open(pipe, "wb") as output:
-            sys.addaudithook(_refuse_side_effects)
+class Stream(Fork):
+    """The items of `produce()`. Python refuses it writes to files, sockets and new programs."""
 
-            def send(message: Any) -> None:
-                signal.alarm(0)
-                data = pickle.dumps(message)
-                output.write(len(data).to_bytes(8, "little") + data)
-                output.flush()
-                signal.alarm(_PATIENCE_SECONDS)
+    def __init__(self, produce: Callable[[], Iterator[Any]]) -> None:
+        super().__init__(lambda channel: _stream(produce, channel))
 
+    def __iter__(self) -> Iterator[Any]:
+        while True:
             try:
-                items = []
-                for item in produce():
-                    # Pickled now, because a sampler may empty its list and yield it again.
-                    items.append(item if item is None else pickle.dumps(item))
-                    if len(items) == _ITEMS_A_MESSAGE:
-                        send(items)
-                        items = []
+                message = self.channel.receive()
+            except EOFError:
+                message = "it waits, or writes shared memory"
+            if message is None:
+                return
+            if isinstance(message, str):
+                raise Failed(f"the sampler cannot be run ahead: {message}")
+            for item in message:
+                yield item if item is None else pickle.loads(item)
+
+
+def _stream(produce: Callable[[], Iterator[Any]], channel: Channel) -> None:
+    sys.addaudithook(_refuse_side_effects)
+
+    def send(message: Any) -> None:
+        signal.alarm(0)
+        channel.send(message)
+        renew_deadline()
+
+    try:
+        items = []
+        for item in produce():
+            # Pickled now, because a sampler may empty its list and yield it again.
+            items.append(item if item is None else pickle.dumps(item))
+            if len(items) == _ITEMS_A_MESSAGE:
                 send(items)
-                send(None)
-            except Exception as error:
-                send(f"{type(error).__name__}: {error}")
-    finally:
-        os._exit(0)
+                items = []
+        send(items)
+        send(None)
+    except Exception as error:
+        send(f"{type(error).__name__}: {error}")
 
 
-def _seal(pipe: int) -> None:
+def renew_deadline() -> None:
+    """Has the fork that calls it end, unless it calls again in time."""
+    signal.alarm(_PATIENCE_SECONDS)
+
+
+class Region(NamedTuple):
+    """A line of /proc/self/maps."""
+
+    start: int
+    end: int
+    access: str
+    offset: int
+    path: str
+
+
+def regions() -> list[Region]:
+    """The maps of this process that are of files or of shared memory."""
+    with open("/proc/self/maps", "rb") as maps:
+        lines = [line.split(None, 5) for line in os.fsdecode(maps.read()).split("\n")]
+    found = []
+    for span, access, offset, _, _, path in (line for line in lines if len(line) == 6):
+        start, _, end = span.partition("-")
+        found.append(Region(int(start, 16), int(end, 16), access, int(offset, 16), path))
+    return found
+
+
+def _seal(pipes: tuple[int, int], keeps_files: bool) -> None:
     gc.disable()  # a finalizer might remove the job's files
     sys.dont_write_bytecode = True
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(_PATIENCE_SECONDS)
+    renew_deadline()
     _libc.signal(signal.SIGSEGV, _libc._exit)  # leaves no core dump
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM, signal.SIGSEGV])
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        if descriptor not in (pipe, null):
+        if descriptor not in (*pipes, null) and not (keeps_files and _reopen(descriptor)):
             os.dup2(null, descriptor)
     # The job's own streams may be locked by a thread that did not come with the fork.
     sys.stdout = sys.stderr = io.TextIOWrapper(io.FileIO(null, "w"), errors="replace")
-    with open("/proc/self/maps", "rb") as maps:
-        regions = [line.split()[:2] for line in maps]
-    for span, access in regions:
-        if access.startswith(b"rw") and access.endswith(b"s"):
-            start, end = (int(address, 16) for address in span.split(b"-"))
+    for start, end, access, _, _ in regions():
+        if access.startswith("rw") and access.endswith("s"):
             _libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.PROT_READ)
 
 
+def _reopen(descriptor: int) -> bool:
+    """Replaces a file that is open only for reading, so that its offset is no longer shared."""
+    try:
+        mode = os.fstat(descriptor).st_mode
+        is_file = stat.S_ISREG(mode) or stat.S_ISDIR(mode)
+        if not is_file or fcntl.fcntl(descriptor, fcntl.F_GETFL) & WRITING:
+            return False
+        offset = os.lseek(descriptor, 0, os.SEEK_CUR)
+        own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+        os.dup2(own, descriptor)
+        os.close(own)
+        os.lseek(descriptor, offset, os.SEEK_SET)
+    except OSError:
+        return False
+    return True
+
+
 def _refuse_side_effects(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _FORBIDDEN or (event == "open" and arguments[2] & _WRITING):
+    if event in _FORBIDDEN or (event == "open" and arguments[2] & WRITING):
         raise PermissionError(f"it has an effect outside its process ({event})")

@@ -15,12 +15,15 @@ from typing import Any, Iterator, Sequence
 from . import _datasets, _mounts, _notice, _samplers
 from ._feed import MAX_ENTRIES, Feed, Order
 from ._forked import Stream
+from ._learned import Learner, Session
 from ._records import Entry
 
 _ATTRIBUTE = "_aicache_cursor"
 _MIN_LOOKAHEAD = 65536
 # After this many iterators in a row that each gave one batch, wait to see more before planning.
 _MAX_GLANCES = 3
+# Indices are located this many at a time, since a dry run costs a round trip to its fork.
+_INDICES_A_LOOKUP = 256
 
 _watches: weakref.WeakKeyDictionary[Any, _Watch] = weakref.WeakKeyDictionary()
 
@@ -62,6 +65,17 @@ def _digest(keys: list[Any]) -> int:
     return hash(tuple(keys) if keys and type(keys[0]) is int else repr(keys))
 
 
+def _take(batches: _samplers.Batches, indices: int) -> list[list[Any] | None]:
+    """The next batches, until they hold that many indices."""
+    group = []
+    for batch in batches:
+        group.append(batch)
+        indices -= len(batch or ()) or 1
+        if indices <= 0:
+            break
+    return group
+
+
 class _History:
     """What a loader's orders have found out, for its later ones."""
 
@@ -77,6 +91,7 @@ class _Watch:
     def __init__(self, loader: Any) -> None:
         self.history = _History()
         self.glances = 0
+        self._learner = Learner()
         keeps_iterator = loader.persistent_workers and loader.num_workers > 0
         self._seeds_workers_from = None if keeps_iterator else loader.generator
         self._epoch_numbers: list[int] | None = None
@@ -95,11 +110,10 @@ class _Watch:
     def plan(self, cursor: _Cursor, iterator: Any) -> _LoaderOrder:
         """Submits what `iterator` has yet to ask for."""
         dataset = iterator._dataset
-        locate = None
-        if type(iterator._index_sampler).__name__ != "_InfiniteConstantSampler":
-            locate = _datasets.locator(dataset)
-        if locate is None:
-            raise TypeError("its files are unknown; name them with aicache.attach or aicache.plan")
+        if type(iterator._index_sampler).__name__ == "_InfiniteConstantSampler":
+            raise TypeError("it is iterable, so its files are unknown; name them with aicache.plan")
+        session = Session(self._learner)
+        locate = _datasets.locator(dataset, session.locator)
         if self._feed is None or self._feed.is_inherited:
             self._feed = Feed(type(dataset).__name__)
             weakref.finalize(self, self._feed.close)
@@ -109,9 +123,10 @@ class _Watch:
             advances_epoch=self._advances_epoch,
             seeds_workers_from=self._seeds_workers_from,
         )
-        order = _LoaderOrder(cursor, locate, self.history)
+        order = _LoaderOrder(cursor, locate, session, self.history)
         copied = _samplers.from_copy(iterator, outlook) if cursor.asked == 0 else None
         order.batches = copied or _samplers.from_fork(iterator, outlook)
+        session.start()
         self._feed.submit(order)
         return order
 
@@ -123,10 +138,10 @@ class _Cursor:
         self.watch = watch
         self.asked = 0
         self.in_flight = 1
+        self.failure = "reading a loader without a plan"
         self._sampler_iter: Any = None
         self._read_keys = _samplers.keys
         self._order: _LoaderOrder | None = None
-        self._subject = "a loader"
         self._plan_at = 0
 
     def guard(self, step: Any, argument: Any) -> None:
@@ -134,7 +149,7 @@ class _Cursor:
             step(argument)
         except Exception as error:
             self.watch.history.stepped_aside = True
-            _notice.say_once(f"reading {self._subject} without a plan", error)
+            _notice.say_once(self.failure, error)
 
     def before_index(self, iterator: Any) -> None:
         if iterator._sampler_iter is not self._sampler_iter:
@@ -153,7 +168,7 @@ class _Cursor:
             self._order.last_seen = self.asked, _digest(self._read_keys(index))
 
     def _begin_epoch(self, iterator: Any) -> None:
-        self._subject = type(iterator._dataset).__name__
+        self.failure = f"reading {type(iterator._dataset).__name__} without a plan"
         self._sampler_iter = iterator._sampler_iter
         self._read_keys = _samplers.key_reader(iterator)
         self.in_flight = max(
@@ -170,20 +185,33 @@ class _LoaderOrder(Order):
 
     batches: _samplers.Batches | Stream
 
-    def __init__(self, cursor: _Cursor, locate: _datasets.Locator, history: _History) -> None:
+    def __init__(
+        self, cursor: _Cursor, locate: _datasets.Locator, session: Session, history: _History
+    ) -> None:
         super().__init__()
+        self.failure = cursor.failure
         self.asked = self._first = cursor.asked
         self.last_seen = (0, 0)  # the number of a real batch, from 1, and its digest
         self.renew_at = float("inf")
         self._cursor = weakref.ref(cursor)
         self._in_flight = cursor.in_flight
         self._locate: _datasets.Locator | None = locate
+        self._session = session
         self._history = history
         self._digests = array("q")
 
     def steps(self) -> Iterator[Sequence[Entry] | None]:
-        history, locate, batches = self._history, self._locate, iter(self.batches)
-        assert locate is not None
+        assert self._locate is not None
+        batches = self._trusted_batches()
+        while group := _take(batches, _INDICES_A_LOOKUP):
+            entries = self._locate([key for batch in group if batch for key in batch])
+            at = 0
+            for batch in group:
+                yield None if batch is None else entries[at : at + len(batch)]
+                at += len(batch or ())
+
+    def _trusted_batches(self) -> _samplers.Batches:
+        history, batches = self._history, iter(self.batches)
         foretold, history.foretold_digest = history.foretold_digest, None
         for batch in batches:
             if batch is None:
@@ -191,7 +219,7 @@ class _LoaderOrder(Order):
             self._digests.append(_digest(batch))
             if len(self._digests) == 1:
                 self.foreseen = history.foretold_was_sent and foretold == self._digests[0]
-            yield locate(batch)
+            yield batch
         else:
             # The sampler is endless, or too long for one plan.
             self.renew_at = self._first + max(1, len(self._digests) // 2)
@@ -204,7 +232,7 @@ class _LoaderOrder(Order):
                 history.foretold_digest = _digest(batch)
             if not trusted:
                 return
-            yield locate(batch)
+            yield batch
 
     def steps_done(self) -> int:
         number, digest = self.last_seen
@@ -218,11 +246,13 @@ class _LoaderOrder(Order):
 
     def cancel(self) -> None:
         super().cancel()
+        self._session.interrupt()
         batches = self.batches
         if isinstance(batches, Stream):
             batches.interrupt()
 
     def release(self) -> None:
+        self._session.close()
         if isinstance(self.batches, Stream):
             self.batches.close()
         self.batches, self._locate = iter(()), None

@@ -1,7 +1,10 @@
-"""A recording daemon behind pretend mounts, for tests of exactly what the client sends."""
+"""Real mounts, and a recording daemon behind pretend ones to see exactly what the client sends."""
 
+import gc
+import json
 import os
 import shutil
+import subprocess
 import time
 from pathlib import Path
 
@@ -97,3 +100,33 @@ def binary():
     found = shutil.which(os.environ.get("AICACHE", str(built)))
     assert found, "run `cargo build`, or set AICACHE to the program"
     return os.path.abspath(found)
+
+
+class Mount:
+    def __init__(self, binary, source, root):
+        self.binary, self.source, self.root = binary, source, root
+
+    def stats(self):
+        return json.loads(subprocess.check_output([self.binary, "stats", self.root, "--json"]))
+
+    def plans(self, *fields):
+        return [tuple(plan[field] for field in fields) for plan in self.stats()["plans"]]
+
+
+@pytest.fixture
+def mount_of(binary, tmp_path):
+    """Writes files, given as contents by name, to a directory and really mounts it."""
+    source, root = tmp_path / "source", tmp_path / "the mount"
+
+    def mount_of(files):
+        for name, contents in files.items():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            (source / name).write_bytes(contents)
+        flags = [f"--cache-dir={tmp_path}/cache", "--ram-size=32MiB", "--cache-size=0"]
+        subprocess.check_call([binary, "mount", source, root, *flags])
+        return Mount(binary, source, root)
+
+    yield mount_of
+    gc.collect()  # a test's dataset may still hold a file of the mount
+    if os.path.ismount(root):
+        subprocess.check_call([binary, "umount", root])

@@ -1,6 +1,5 @@
 """The client against a real mount of a directory."""
 
-import json
 import os
 import subprocess
 import sys
@@ -14,28 +13,11 @@ from aicache import _control
 NAMES = [f"class {n % 3}/{n:0100}" for n in range(400)]
 
 
-class Mount:
-    def __init__(self, binary, root):
-        self.binary, self.root = binary, root
-        self.paths = [f"{root}/{name}" for name in NAMES]
-
-    def stats(self):
-        return json.loads(subprocess.check_output([self.binary, "stats", self.root, "--json"]))
-
-    def plans(self, *fields):
-        return [tuple(plan[field] for field in fields) for plan in self.stats()["plans"]]
-
-
 @pytest.fixture
-def mount(binary, tmp_path):
-    source, root = tmp_path / "source", tmp_path / "the mount"
-    for name in NAMES:
-        (source / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).write_bytes(bytes(1000))
-    sizes = ["--ram-size=32MiB", "--cache-size=0"]
-    subprocess.check_call([binary, "mount", source, root, f"--cache-dir={tmp_path}/cache", *sizes])
-    yield Mount(binary, root)
-    subprocess.check_call([binary, "umount", root])
+def mount(mount_of):
+    mount = mount_of(dict.fromkeys(NAMES, bytes(1000)))
+    mount.paths = [f"{mount.root}/{name}" for name in NAMES]
+    return mount
 
 
 def test_a_plan_of_many_frames_is_fetched_followed_replaced_and_forgotten(mount, wait_for):

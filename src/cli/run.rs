@@ -7,7 +7,7 @@ use super::{complain, not_run};
 use anyhow::{Context, bail, ensure};
 use std::{
     env,
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     fs,
     io::Write,
     os::unix::{
@@ -34,15 +34,20 @@ const FILES: &[(&str, &str)] = client_files![
     "__init__",
     "_control",
     "_datasets",
+    "_dry_run",
     "_feed",
     "_forked",
     "_hook",
+    "_learned",
     "_listed",
     "_loaders",
     "_mounts",
     "_notice",
     "_records",
-    "_samplers"
+    "_renaming",
+    "_samplers",
+    "_seccomp",
+    "_touches"
 ];
 
 /// Runs a command with its PyTorch loaders reporting their order
@@ -55,14 +60,20 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (program, arguments) = args.command.split_first().context("no command to run")?;
+    let mut command = with_client(program, arguments);
+    let error = command.exec();
+    Ok(not_run(&command, &error))
+}
+
+/// A command whose Python processes load the client, if that can be unpacked.
+pub(super) fn with_client(program: &OsStr, arguments: &[OsString]) -> Command {
     let mut command = Command::new(program);
     command.args(arguments);
     match python_path() {
         Ok(path) => _ = command.env("PYTHONPATH", path),
         Err(error) => complain(format_args!("running without the Python client: {error:#}")),
     }
-    let error = command.exec();
-    Ok(not_run(&command, &error))
+    command
 }
 
 /// The job's `PYTHONPATH`, with the client in front.

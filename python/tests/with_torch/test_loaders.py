@@ -241,6 +241,7 @@ def test_unknown_datasets_and_failing_locators_are_mentioned_once(mount, caplog,
     failing = data.DataLoader(aicache.attach(Names(mount), lambda index: 1 // 0))
     for _ in range(2):
         assert len(list(data.DataLoader(unknown))) == 3
+        wait_for(lambda: caplog.messages)
         assert len(list(failing)) == SAMPLES
         wait_for(lambda: len(caplog.messages) >= 2)
     _feed.close_all()

@@ -1,0 +1,207 @@
+"""Works out, in a confined fork, the cheapest way to foresee what a dataset's samples read.
+
+A few samples, which the job is about to read anyway, are loaded for real and twice. What both
+loads touch is what repeats. A recipe is used only if its dry runs of those samples show the same.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import Any, Iterator, NamedTuple, Sequence
+
+from . import _renaming
+from ._touches import Range, Script, Watcher, suffix
+
+_PROBES = 4
+# A file of up to this size is planned whole, however little of it a sample reads.
+_SMALL_FILE_BYTES = 256 << 10
+_MAX_STAND_IN_BYTES = 16 << 20
+# The CPU time that a dry run of one sample may take: where a cheaper recipe is left, and at all.
+_THOROUGH_SECONDS = 0.0005
+_MAX_SECONDS = 0.002
+# A real load, or a request's dry runs, that takes this much CPU time ends the fork.
+_RUNAWAY_SECONDS = 10
+_SLACK_SECONDS = 1
+_TO_THE_END = 1 << 30
+_TOO_SLOW = "a dry run takes too long"
+
+
+class Unforeseeable(Exception):
+    """No recipe works for a dataset. The text says why."""
+
+
+class Recipe(NamedTuple):
+    """How to turn a dry run into the entry of a sample."""
+
+    script: Script
+    kept: Sequence[int] | None  # which of the opened files repeat, if not all of them
+    derived: Sequence[tuple[int, _renaming.Renaming]]  # later files, each from an opened one
+    has_ranges: bool
+
+    def foresee(self, watcher: Watcher, dataset: Any, key: Any) -> list[str | Range]:
+        watcher.run(dataset, key, self.script)
+        opened = watcher.opened[: self.script.depth]
+        places: list[Any] = opened[:]
+        if self.kept is not None:
+            places = [opened[at] for at in self.kept if at < len(opened)]
+        for at, renaming in self.derived:
+            path = renaming.apply(opened[at]) if at < len(opened) else None
+            if path is not None:
+                places.append(path)
+        return places + watcher.ranges if self.has_ranges else places
+
+
+class _Probe(NamedTuple):
+    """What the real loads of one sample touched."""
+
+    key: Any
+    files: list[str | None]  # those read whole, in order, with None for one that did not repeat
+    ranges: list[Range]
+    is_random: bool
+
+
+def _limit_cpu() -> None:
+    """Ends this process if it computes for long before the next call."""
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    signal.setitimer(signal.ITIMER_PROF, _RUNAWAY_SECONDS)
+
+
+def study(watcher: Watcher, dataset: Any, keys: Sequence[Any]) -> Recipe:
+    """Finds a recipe from the first few of `keys`."""
+    distinct = list({repr(key): key for key in keys}.values())
+    probes = [_probe(watcher, dataset, key) for key in distinct[:_PROBES]]
+    if not any(any(probe.files) or probe.ranges for probe in probes):
+        if watcher.error is not None:
+            error = watcher.error
+            raise Unforeseeable(f"a dry run fails with {type(error).__name__}: {error}")
+        if any(probe.is_random for probe in probes):
+            raise Unforeseeable("an index reads something else each time")
+        raise Unforeseeable("its samples read nothing from a mount")
+    reason = "what an index reads depends on the data"
+    for recipe, seconds in _recipes(probes):
+        # The first round copies pages of the fork and fills caches, so only the second is timed.
+        if all(_agrees(recipe.foresee(watcher, dataset, p.key), p) for p in probes):
+            costs = []
+            for probe in probes:
+                start = time.process_time()
+                if not _agrees(recipe.foresee(watcher, dataset, probe.key), probe):
+                    break
+                costs.append(time.process_time() - start)
+            else:
+                if min(costs) <= seconds:
+                    return recipe
+                reason = _TOO_SLOW
+    raise Unforeseeable(reason)
+
+
+def foresee(watcher: Watcher, dataset: Any, keys: Sequence[Any], recipe: Recipe) -> list[Any]:
+    """The entry of each key. A lone path is not put in a list, which makes it quicker to send."""
+    _limit_cpu()
+    deadline = time.process_time() + _SLACK_SECONDS + _MAX_SECONDS * len(keys)
+    entries = [recipe.foresee(watcher, dataset, key) for key in keys]
+    if time.process_time() > deadline:
+        raise Unforeseeable(_TOO_SLOW)
+    return [e[0] if len(e) == 1 and type(e[0]) is str else e for e in entries]
+
+
+def _probe(watcher: Watcher, dataset: Any, key: Any) -> _Probe:
+    first_files, first_ranges = _load(watcher, dataset, key)
+    files, ranges = _load(watcher, dataset, key)
+    if not files and not ranges:  # the dataset keeps what it has loaded
+        files, ranges = first_files, first_ranges
+    repeated = [path if path in first_files else None for path in files]
+    steady = [part for part in ranges if 2 * _overlap([part], first_ranges) > part[2]]
+    return _Probe(key, repeated, steady, None in repeated or steady != ranges)
+
+
+def _load(watcher: Watcher, dataset: Any, key: Any) -> tuple[list[str], list[Range]]:
+    """The files that a real load reads whole, and the ranges that it reads of others."""
+    _limit_cpu()
+    watcher.run(dataset, key, None)
+    files, ranges = [], watcher.ranges
+    for path in watcher.opened:
+        real, size = os.path.realpath(path), 0
+        with suppress(OSError):
+            size = os.stat(real).st_size
+        read = sum(length for name, _, length in ranges if name == real)
+        if size <= _SMALL_FILE_BYTES or 2 * read >= size:
+            files.append(path)
+            ranges = [part for part in ranges if part[0] != real]
+    return files, ranges
+
+
+def _recipes(probes: list[_Probe]) -> Iterator[tuple[Recipe, float]]:
+    """The recipes to try, best first, each with the CPU time that it may take for a sample."""
+    ranged = frozenset(suffix(path) for probe in probes for path, _, _ in probe.ranges)
+    fullest = max((probe.files for probe in probes), key=len)
+    stand_ins = _stand_ins([path for path in fullest if path])
+    count = min(len(probe.files) for probe in probes)
+    steady = [at for at in range(count) if all(probe.files[at] for probe in probes)]
+    is_random = any(probe.is_random for probe in probes)
+    if ranged or (count < len(fullest) and not is_random):
+        recipe = Recipe(
+            Script(_TO_THE_END, stand_ins, ranged), steady if is_random else None, (), bool(ranged)
+        )
+        yield recipe, _THOROUGH_SECONDS if steady else _MAX_SECONDS
+    renamings = {
+        (source, at): _renaming.find([(str(p.files[source]), str(p.files[at])) for p in probes])
+        for source in steady[:2]
+        for at in steady
+        if at > source and len(probes) > 1
+    }
+
+    def stopping_at(last: int) -> Recipe:
+        kept = [at for at in steady if at <= last]
+        derived = {
+            at: (source, renaming)
+            for (source, at), renaming in renamings.items()
+            if renaming is not None and source <= last < at
+        }
+        script = Script(last + 1, stand_ins, frozenset())
+        return Recipe(script, None if len(kept) > last else kept, list(derived.values()), False)
+
+    for last in steady:
+        recipe = stopping_at(last)
+        if len(recipe.derived) == sum(at > last for at in steady):
+            if last > steady[0]:
+                yield recipe, _THOROUGH_SECONDS
+            break
+    if steady:
+        yield stopping_at(steady[0]), _MAX_SECONDS
+
+
+def _stand_ins(paths: list[str]) -> list[tuple[str, bytes]]:
+    found, left = [], _MAX_STAND_IN_BYTES
+    for path in paths:
+        contents = b""
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size <= left:
+                contents = file.readall()
+        found.append((suffix(path), contents))
+        left -= len(contents)
+    return found
+
+
+def _agrees(places: list[str | Range], probe: _Probe) -> bool:
+    """Whether a forecast names only what was read, and most of the bytes if it has ranges."""
+    files = [place for place in places if isinstance(place, str)]
+    ranges = [place for place in places if not isinstance(place, str)]
+    if not set(files) <= set(probe.files):
+        return False
+    if not ranges:
+        return bool(files) or not (any(probe.files) or probe.ranges)
+    foreseen, read = (sum(part[2] for part in parts) for parts in (ranges, probe.ranges))
+    return _overlap(ranges, probe.ranges) >= 0.75 * max(foreseen, read)
+
+
+def _overlap(ours: list[Range], theirs: list[Range]) -> int:
+    return sum(
+        max(0, min(start + length, other_start + other_length) - max(start, other_start))
+        for path, start, length in ours
+        for other_path, other_start, other_length in theirs
+        if path == other_path
+    )

@@ -1,0 +1,216 @@
+"""Locates the samples of datasets that the client does not know, by asking a fork for dry runs.
+
+A loader's `Learner` remembers the answers, so an index is usually run only once. Each order has a
+`Session`, whose fork is made on the job's thread and then questioned from the feed's thread.
+"""
+
+from __future__ import annotations
+
+import gc
+import marshal
+import signal
+import sys
+import time
+import weakref
+from array import array
+from contextlib import suppress
+from typing import Any
+
+from . import _dry_run, _forked, _notice, _seccomp, _touches
+from ._datasets import Locator
+from ._records import Entry
+
+_MAX_REMEMBERED_BYTES = 256 << 20
+_MAX_REMEMBERED_INDICES = 16_000_000
+_CHECKED_INDICES = 16
+_LENGTH_BITS = 28
+_IDLE_SECONDS = 600
+_GRACE_SECONDS = 1
+_POLL_SECONDS = 0.1
+_KEYS_A_REQUEST = 512
+_STUDY, _FORESEE = "study", "foresee"
+
+
+class _Memory:
+    """What is known of one dataset. Entries are packed, since there may be millions."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.name = type(dataset).__name__
+        self.size = len(dataset) if hasattr(dataset, "__len__") else 0
+        self.is_hopeless = False
+        self.sessions = 0
+        self.has_changed = False
+        self.forget()
+
+    def forget(self) -> None:
+        self.recipe: _dry_run.Recipe | None = None
+        self._count = 0
+        self._packed = bytearray()
+        self._spans = array("Q")
+
+    @property
+    def needs_fork(self) -> bool:
+        """A dataset may change between epochs, so even a known one is checked, ever more rarely."""
+        is_due = self.sessions & (self.sessions - 1) == 0
+        is_complete = 0 < self.size == self._count
+        return not self.is_hopeless and (is_due or self.has_changed or not is_complete)
+
+    def recall(self, keys: list[Any]) -> list[Any]:
+        """The entry of each key, or None where that is not known."""
+        spans, packed, size = self._spans, self._packed, len(self._spans)
+        entries = []
+        for key in keys:
+            span = spans[key] if type(key) is int and 0 <= key < size else 0
+            start = span >> _LENGTH_BITS
+            end = start + span - (start << _LENGTH_BITS)
+            entries.append(marshal.loads(packed[start:end]) if span else None)
+        return entries
+
+    def remember(self, keys: list[Any], entries: list[Any]) -> None:
+        if not self._spans and self.size <= _MAX_REMEMBERED_INDICES:
+            self._spans = array("Q", [0]) * self.size
+        spans, packed = self._spans, self._packed
+        if len(packed) < _MAX_REMEMBERED_BYTES:
+            for key, entry in zip(keys, entries):
+                if type(key) is int and 0 <= key < len(spans) and not spans[key]:
+                    data = marshal.dumps(entry)
+                    spans[key] = len(packed) << _LENGTH_BITS | len(data)
+                    packed += data
+                    self._count += 1
+
+
+class Learner:
+    """The memories of one loader's datasets."""
+
+    def __init__(self) -> None:
+        self._memories: dict[int, tuple[Any, _Memory]] = {}
+
+    def memory(self, dataset: Any) -> _Memory:
+        reference, memory = self._memories.get(id(dataset), (None, None))
+        fresh = _Memory(dataset)
+        is_same = reference is None or reference() is dataset
+        if memory is not None and is_same and memory.size == fresh.size:
+            return memory
+        reference = None
+        with suppress(TypeError):  # a list, for one, takes no weak reference
+            reference = weakref.ref(dataset)
+        self._memories[id(dataset)] = reference, fresh
+        return fresh
+
+
+class Session:
+    """The dry runs of one order. Call `locator` for each dataset, then `start`, and last `close`."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self._subjects: list[tuple[Any, _Memory]] = []
+        self._unchecked: set[int] = set()
+        self._fork: _forked.Fork | None = None
+        self._give_up_at = float("inf")
+
+    def locator(self, dataset: Any) -> Locator:
+        memory, number = self._learner.memory(dataset), len(self._subjects)
+        memory.sessions += 1
+        self._subjects.append((dataset, memory))
+        return lambda keys: self._locate(number, memory, keys)
+
+    def start(self) -> None:
+        subjects, self._subjects = self._subjects, []
+        if any(memory.needs_fork for _, memory in subjects):
+            self._unchecked = set(range(len(subjects)))
+            try:
+                self._fork = _forked.Fork(lambda pipe: _serve(subjects, pipe), keeps_files=True)
+            except OSError as error:
+                _notice.say_once("cannot fork for a dry run", error)
+
+    def interrupt(self) -> None:
+        """Ends any wait soon. The grace lets a loader with very short epochs still learn."""
+        self._give_up_at = min(self._give_up_at, time.monotonic() + _GRACE_SECONDS)
+
+    def close(self) -> None:
+        if self._fork is not None:
+            self._fork.close()
+
+    def _locate(self, number: int, memory: _Memory, keys: list[Any]) -> list[Entry]:
+        if self._fork is not None and not memory.is_hopeless:
+            try:
+                return self._learn(number, memory, keys)
+            except _dry_run.Unforeseeable as error:
+                memory.is_hopeless = True
+                memory.forget()
+                why = " ".join(str(error).split())[:200]
+                _notice.say_once(
+                    f"reading {memory.name} without a plan",
+                    f"{why}; aicache.attach can name its files",
+                )
+        return memory.recall(keys)
+
+    def _learn(self, number: int, memory: _Memory, keys: list[Any]) -> list[Entry]:
+        entries = memory.recall(keys)
+        if number in self._unchecked:
+            known = [pair for pair in zip(keys, entries) if pair[1] is not None]
+            known = known[:_CHECKED_INDICES]
+            if known:
+                self._unchecked.remove(number)
+                now = self._ask(_FORESEE, number, [key for key, _ in known])
+                if now != [entry for _, entry in known]:
+                    memory.has_changed = True
+                    memory.forget()
+                    entries = [None] * len(keys)
+        missing = [key for key, entry in zip(keys, entries) if entry is None]
+        if not missing:
+            return entries
+        if memory.recipe is None:
+            self._unchecked.discard(number)
+            memory.recipe = self._ask(_STUDY, number, missing)
+        learned = self._ask(_FORESEE, number, missing)
+        memory.remember(missing, learned)
+        rest = iter(learned)
+        return [next(rest) if entry is None else entry for entry in entries]
+
+    def _ask(self, verb: str, number: int, keys: list[Any]) -> Any:
+        assert self._fork is not None
+        answers = []
+        for start in range(0, 1 if verb == _STUDY else len(keys), _KEYS_A_REQUEST):
+            try:
+                self._fork.channel.send((verb, number, keys[start : start + _KEYS_A_REQUEST]))
+                while not self._fork.channel.has_message(_POLL_SECONDS):
+                    if time.monotonic() > self._give_up_at:
+                        raise InterruptedError("the order has been replaced")
+                answer = self._fork.channel.receive()
+            except (EOFError, BrokenPipeError):
+                answer = "a dry run crashes, hangs or writes shared memory"
+            if isinstance(answer, str):
+                raise _dry_run.Unforeseeable(answer)
+            if verb == _STUDY:
+                return answer
+            answers += answer
+        return answers
+
+
+def _serve(subjects: list[tuple[Any, _Memory]], channel: _forked.Channel) -> None:
+    """Answers the job's requests in the fork. An answer that is a string is a reason to give up."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)  # OpenMP's threads do not survive a fork
+    # The job's own garbage is never collected here, but what the dry runs leave must be.
+    gc.freeze()
+    gc.enable()
+    try:
+        watcher = _touches.Watcher(channel.descriptors[0])
+    except _seccomp.Unavailable as error:
+        channel.send(str(error))
+        return
+    while True:
+        signal.alarm(_IDLE_SECONDS)
+        verb, number, keys = channel.receive()
+        dataset, memory = subjects[number]
+        _forked.renew_deadline()
+        try:
+            if verb == _STUDY:
+                memory.recipe = _dry_run.study(watcher, dataset, keys)
+                channel.send(memory.recipe)
+            else:
+                assert memory.recipe is not None
+                channel.send(_dry_run.foresee(watcher, dataset, keys, memory.recipe))
+        except _dry_run.Unforeseeable as error:
+            channel.send(str(error))

@@ -1,0 +1,233 @@
+"""Sees what one sample opens, reads and maps on aicache mounts. It lives in a confined fork.
+
+In a real run the sample gets the true bytes. In a dry run no byte comes from a mount: an open
+stops the sample or gives it a stand-in file, and a read or a map gives it zeros.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import mmap
+import os
+import stat
+import sys
+from bisect import bisect_right, insort
+from typing import Any, NamedTuple, Sequence, Tuple
+
+from . import _forked, _seccomp
+from ._mounts import Mounts
+from ._seccomp import AT_FDCWD, MMAP, OPEN, OPENAT, PREAD, READ, call
+
+Range = Tuple[str, int, int]
+
+_PAGE = mmap.PAGESIZE
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_BLANK = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+# New maps of a mount are put from here up, where the kernel puts nothing by itself. So an address
+# that we remember is never reused for other memory after its map has gone.
+_FIRST_MAP_ADDRESS = 1 << 44
+_HARMLESS_DEVICES = (b"/dev/null", b"/dev/zero", b"/dev/random", b"/dev/urandom")
+_NOT_FOR_DATA = _forked.WRITING | os.O_DIRECTORY | os.O_PATH
+
+_libc = ctypes.CDLL(None)
+_libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+class Script(NamedTuple):
+    """How a dry run answers a sample's opens."""
+
+    depth: int  # the sample is stopped at its open of this many files
+    stand_ins: Sequence[tuple[str, bytes]]  # the suffix and contents for each of its files in turn
+    ranged: frozenset[str]  # the suffixes of files that are really opened, to see their reads
+
+
+class _Stop(BaseException):
+    """Ends a sample. `except Exception` does not catch it."""
+
+
+def suffix(path: str) -> str:
+    """The extension of a file, unless it is only a number as in `shard.003`."""
+    return os.path.splitext(path)[1].rstrip("0123456789")
+
+
+class Watcher:
+    """Making one confines the process. `run` leaves what it saw in the public attributes."""
+
+    def __init__(self, channel: int) -> None:
+        self.opened: list[str] = []
+        self.ranges: list[Range] = []
+        self.error: BaseException | None = None
+        self._script: Script | None = None
+        self._mounts, self._cwd = Mounts(), os.getcwd()
+        self._directories: dict[str, bool] = {}
+        self._stand_ins: dict[bytes, bytes] = {}
+        self._maps = [region for region in _forked.regions() if self._is_on_mount(region.path)]
+        self._real_maps = list(self._maps)
+        self._addresses: dict[Range, int] = {}
+        self._next_address = _FIRST_MAP_ADDRESS
+        self._exposed: set[int] = set()
+        for region in self._maps:
+            _libc.mprotect(region.start, region.end - region.start, 0)
+        _seccomp.confine(channel, self._on_call, self._on_fault)
+        sys.addaudithook(self._on_audit)
+
+    def run(self, dataset: Any, key: Any, script: Script | None) -> None:
+        """Loads one sample: for real, or dry if there is a script."""
+        self._script, self.opened, self.ranges, self.error = script, [], [], None
+        while script is not None and self._real_maps:
+            start, end = self._real_maps.pop()[:2]
+            call(MMAP, start, end - start, 0, _BLANK | _MAP_FIXED, -1)
+        try:
+            sample = dataset[key]
+            if self._maps:
+                _read_views(sample)
+        except _Stop:
+            pass
+        except BaseException as error:
+            self.error = error.with_traceback(None)
+        while self._exposed:
+            _libc.mprotect(self._exposed.pop(), _PAGE, 0)
+
+    def _is_on_mount(self, path: str) -> bool:
+        directory = path[: path.rfind("/") + 1]
+        found = self._directories.get(directory)
+        if found is None:
+            absolute = os.path.join(self._cwd, directory).rstrip("/") or "/"
+            found = self._directories[directory] = self._mounts.find(absolute) is not None
+        return found
+
+    def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Stops a sample at an open from Python, which costs far less than a trapped call."""
+        if event == "open":
+            script, (path, mode, flags) = self._script, arguments
+            if script is None or len(self.opened) + 1 != script.depth or flags & _NOT_FOR_DATA:
+                return
+            if type(path) is not str:
+                if isinstance(path, int):
+                    return
+                path = os.fsdecode(path)
+            # The event of `os.open` has no mode, and leaves out the directory that it starts from.
+            is_plain = mode is not None or path.startswith("/")
+            if is_plain and self._is_on_mount(path) and path not in self.opened:
+                self.opened.append(path)
+                raise _Stop
+
+    def _on_call(self, number: int, a: int, b: int, c: int, d: int, e: int, f: int) -> int:
+        if number == OPENAT:
+            return self._open(ctypes.c_int(a).value, ctypes.string_at(b), c)
+        if number == OPEN:
+            return self._open(AT_FDCWD, ctypes.string_at(a), b)
+        descriptor = ctypes.c_int(e if number == MMAP else a).value
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
+        if not (path.startswith("/") and self._is_on_mount(path)):
+            return call(number, a, b, c, d, e, f)
+        if number == MMAP:
+            return self._map(path, descriptor, f, b, d)
+        return self._read(path, descriptor, b, c, d if number == PREAD else None)
+
+    def _open(self, directory: int, name: bytes, flags: int) -> int:
+        if flags & _forked.WRITING:
+            return _open(os.fsencode(os.devnull), os.O_RDWR)
+        if directory != AT_FDCWD:
+            name = os.path.join(os.readlink(b"/proc/self/fd/%d" % directory), name)
+        path, script = os.fsdecode(name), self._script
+        if flags & _NOT_FOR_DATA:
+            return _open(name, flags)
+        if not self._is_on_mount(path):
+            # Opening a pipe or a device may be felt by another process.
+            mode = os.stat(name).st_mode
+            is_harmless = stat.S_ISREG(mode) or stat.S_ISDIR(mode) or name in _HARMLESS_DEVICES
+            return _open(name, flags) if is_harmless else -errno.EACCES
+        if script is not None and suffix(path) in script.ranged:
+            return _open(name, flags)
+        if path not in self.opened:
+            self.opened.append(path)
+            if script is not None and len(self.opened) == script.depth:
+                return -errno.ENOENT
+        return _open(name, flags) if script is None else self._open_stand_in(path, script)
+
+    def _open_stand_in(self, path: str, script: Script) -> int:
+        """A sample that catches its stop and tries again also comes here, and so comes to an end."""
+        at, wanted = self.opened.index(path), suffix(path)
+        choices = [*script.stand_ins[at : at + 1], *script.stand_ins]
+        if not choices:
+            return -errno.ENOENT
+        contents = next((data for kind, data in choices if kind == wanted), choices[0][1])
+        if contents not in self._stand_ins:
+            descriptor = os.memfd_create("stand-in")
+            os.write(descriptor, contents)
+            self._stand_ins[contents] = b"/proc/self/fd/%d" % descriptor
+        return _open(self._stand_ins[contents], os.O_RDONLY)
+
+    def _read(self, path: str, descriptor: int, buffer: int, count: int, at: int | None) -> int:
+        offset = os.lseek(descriptor, 0, os.SEEK_CUR) if at is None else at
+        if self._script is None:
+            count = call(READ if at is None else PREAD, descriptor, buffer, count, offset)
+        else:
+            count = max(0, min(count, os.fstat(descriptor).st_size - offset))
+            ctypes.memset(buffer, 0, count)
+            if at is None:
+                os.lseek(descriptor, count, os.SEEK_CUR)
+        if count > 0:
+            self._note(path, offset, count)
+        return count
+
+    def _note(self, path: str, offset: int, length: int) -> None:
+        if self.ranges:
+            last_path, start, size = self.ranges[-1]
+            if last_path == path and offset <= start + size and start <= offset + length:
+                self.ranges.pop()
+                end = max(start + size, offset + length)
+                offset = min(start, offset)
+                length = end - offset
+        self.ranges.append((path, offset, length))
+
+    def _map(self, path: str, descriptor: int, offset: int, length: int, flags: int) -> int:
+        if flags & _MAP_FIXED:
+            return -errno.EPERM
+        is_real, key = self._script is None, (path, offset, length)
+        backing = (mmap.MAP_PRIVATE, descriptor, offset) if is_real else (_BLANK, -1, 0)
+        for wanted in filter(None, (self._addresses.get(key), self._next_address)):
+            start = call(MMAP, wanted, length, 0, *backing)
+            if start == wanted:
+                break
+            if start < 0:
+                return start
+            _libc.munmap(start, length)
+        else:
+            return -errno.ENOMEM
+        region = _forked.Region(start, start + length + -length % _PAGE, "", offset, path)
+        if start == self._next_address:
+            self._addresses[key], self._next_address = start, region.end
+            insort(self._maps, region)
+        if is_real:
+            self._real_maps.append(region)
+        return start
+
+    def _on_fault(self, address: int) -> bool:
+        page = address - address % _PAGE
+        at = bisect_right(self._maps, (page + 1,)) - 1
+        if at < 0 or page >= self._maps[at].end or page in self._exposed:
+            return False
+        region = self._maps[at]
+        self._note(region.path, region.offset + page - region.start, _PAGE)
+        self._exposed.add(page)
+        return bool(_libc.mprotect(page, _PAGE, mmap.PROT_READ) == 0)
+
+
+def _open(name: bytes, flags: int) -> int:
+    text = ctypes.create_string_buffer(name)
+    return call(OPENAT, AT_FDCWD, ctypes.addressof(text), flags)
+
+
+def _read_views(sample: Any) -> None:
+    """Reads the arrays of a sample, as collation will: a slice of a map has read nothing yet."""
+    if isinstance(sample, (dict, list, tuple)):
+        for part in sample.values() if isinstance(sample, dict) else sample:
+            _read_views(part)
+    elif hasattr(sample, "tobytes"):
+        sample.tobytes()
+    elif hasattr(sample, "data_ptr"):
+        sample.clone()

@@ -1,0 +1,131 @@
+"""Datasets that the client has never heard of, under real loaders and on a real mount."""
+
+import io
+import random
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils import data
+from torchvision.io import decode_image, read_file
+
+import aicache
+from aicache import _control, _mounts
+
+SAMPLES = 60
+ROW_BYTES = 8192
+
+
+class Own(data.Dataset):
+    def __init__(self, load):
+        self.load = load
+
+    def __len__(self):
+        return SAMPLES
+
+    def __getitem__(self, index):
+        # Every global generator is drawn from, as augmentations do.
+        noise = random.random() + np.random.rand() + torch.rand(1).item()
+        return index, float(np.asarray(self.load(index)).sum()) + noise
+
+
+def encoded(save):
+    output = io.BytesIO()
+    save(output)
+    return output.getvalue()
+
+
+@pytest.fixture
+def root(mount_of):
+    files = {"tokens": random.Random(0).randbytes(SAMPLES * ROW_BYTES)}
+    for n in range(SAMPLES):
+        picture = Image.new("L", (8, 8), n)
+        files[f"images/{n}.png"] = encoded(lambda out, p=picture: p.save(out, "PNG"))
+        files[f"labels/{n}.npy"] = encoded(lambda out, n=n: np.save(out, np.arange(n)))
+    aicache.install()
+    return mount_of(files).root
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The first epoch of each plan that the real daemon has taken."""
+    taken, request = [], _control.request
+
+    def recording(point, header, body=b""):
+        value = request(point, header, body)
+        if header["op"] == "plan" and not header["name"].endswith("-start"):
+            taken.append(bytes(body).decode().split("\0\0")[0].split("\0"))
+        return value
+
+    monkeypatch.setattr(_control, "request", recording)
+    return taken
+
+
+def with_pil(root):
+    return lambda n: Image.open(root / f"images/{n}.png"), ["images/{n}.png"]
+
+
+def from_c_with_a_label(root):
+    def load(n):
+        image = decode_image(read_file(f"{root}/images/{n}.png"))
+        return image.sum() + np.load(root / f"labels/{n}.npy").sum()
+
+    return load, ["images/{n}.png", "labels/{n}.npy"]
+
+
+def mapped_tokens(root):
+    tokens = np.memmap(root / "tokens", np.uint8, "r").reshape(SAMPLES, ROW_BYTES)
+    return lambda n: tokens[n], [f"/{{offset}}/{ROW_BYTES}/tokens"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", [with_pil, from_c_with_a_label, mapped_tokens])
+def test_the_plan_is_what_is_read_and_changes_nothing(
+    root, plans, wait_for, monkeypatch, caplog, kind, workers
+):
+    load, records = kind(root)
+
+    def train(after_batch):
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(1)
+        loader = data.DataLoader(Own(load), batch_size=8, shuffle=True, num_workers=workers)
+        orders, values = [], []
+        for epoch in range(3):
+            orders.append([])
+            for indices, sums in loader:
+                after_batch(epoch)
+                orders[-1] += indices.tolist()
+                values += [sums.tolist(), random.random(), np.random.rand(), torch.rand(1).item()]
+        return orders, values
+
+    observed = train(lambda epoch: wait_for(lambda: len(plans) > epoch))
+    monkeypatch.setattr(_mounts, "any_mounted", lambda: False)
+    assert observed == train(int)
+    assert plans == [
+        [record.format(n=n, offset=n * ROW_BYTES) for n in order for record in records]
+        for order in observed[0]
+    ]
+    assert caplog.messages == []
+
+
+def test_each_part_of_a_concatenation_is_learned_and_an_attachment_wins(root, plans, wait_for):
+    images = Own(with_pil(root)[0])
+    labels = Own(lambda n: np.load(root / f"labels/{n}.npy"))
+    attached = aicache.attach(Own(images.load), lambda n: root / "tokens")
+    whole = data.ConcatDataset([images, data.Subset(labels, [5, 3]), data.Subset(attached, [0])])
+    batches = iter(data.DataLoader(whole, batch_size=4))
+    next(batches)
+    expected = [f"images/{n}.png" for n in range(SAMPLES)]
+    assert wait_for(lambda: plans) == [[*expected, "labels/5.npy", "labels/3.npy", "tokens"]]
+
+
+def test_a_slice_of_a_map_that_only_collation_reads_is_planned(root, plans, wait_for):
+    class Views(Own):
+        def __getitem__(self, index):
+            return {"tokens": self.load(index)}
+
+    loader = data.DataLoader(Views(mapped_tokens(root)[0]), collate_fn=list)
+    next(iter(loader))
+    expected = [f"/{n * ROW_BYTES}/{ROW_BYTES}/tokens" for n in range(SAMPLES)]
+    assert wait_for(lambda: plans) == [expected]
