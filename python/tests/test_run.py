@@ -23,11 +23,11 @@ def run(binary, tmp_path):
     for directory in (package, package.parent, package.parent.parent):
         (directory / "__init__.py").touch()
 
-    def run(*command, **variables):
+    def run(*command, verb=("run",), **variables):
         own = {"PYTHONPATH": str(tmp_path / "site"), "XDG_CACHE_HOME": str(tmp_path / "cache")}
         environment = {**os.environ, **own, **variables}
         return subprocess.run(
-            [binary, "run", "--", *command],
+            [binary, *verb, "--", *command],
             env=environment,
             cwd=tmp_path,
             capture_output=True,
@@ -42,6 +42,12 @@ def test_a_python_without_the_package_and_its_children_are_observed(run):
     child = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {IS_OBSERVED!r}])"
     done = run(sys.executable, "-c", IS_OBSERVED + child)
     assert (done.stdout, done.stderr) == ("True\nTrue\n", "")
+
+
+def test_the_command_of_a_mount_is_observed_too(run, tmp_path):
+    verb = ("mount", tmp_path / "site", tmp_path / "mount", "--ram-size=32MiB", "--cache-size=0")
+    done = run(sys.executable, "-c", IS_OBSERVED, verb=verb)
+    assert (done.returncode, done.stdout) == (0, "True\n")
 
 
 def test_a_process_that_needs_no_torch_imports_next_to_nothing(run):

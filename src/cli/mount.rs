@@ -21,7 +21,7 @@ pub struct Args {
     #[command(flatten)]
     flags: Flags,
 
-    /// Keep the mount only while this runs, and exit as it does
+    /// Keep the mount only while this runs as under `aicache run`, and exit as it does
     #[arg(last = true)]
     command: Vec<OsString>,
 }
@@ -29,7 +29,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let setup = Setup::new(args.flags.over_file(args.config.as_deref())?)?;
     if let [program, arguments @ ..] = &args.command[..] {
-        return run_job(&setup, Command::new(program).args(arguments));
+        return run_job(&setup, &mut super::run::with_client(program, arguments));
     } else if setup.settings.foreground {
         launch::foreground(setup)?;
     } else {
