@@ -185,7 +185,7 @@ pub async fn read_everything(vfs: &Arc<Vfs>) {
     for (path, size) in PATHS {
         let mut id = FileId::ROOT;
         for name in path.split('/') {
-            id = vfs.lookup(id, name.as_bytes()).finish().await.unwrap();
+            id = vfs.lookup(id, name.as_bytes(), 1).finish().await.unwrap();
         }
         if let Some(size) = size {
             let data = vfs.read(id, 0, 1 << 20, 1).finish().await.unwrap();

@@ -31,7 +31,7 @@ impl Adapter {
                 _ => Err(Error::NotFound),
             }
         };
-        let lookup = match self.vfs.lookup(dir, name) {
+        let lookup = match self.vfs.lookup(dir, name, request.pid()) {
             Lookup::Now(found) => return answer(hold(&self.vfs, found).map_err(|it| errno(&it))),
             Lookup::Later(lookup) => lookup,
         };

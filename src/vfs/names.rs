@@ -57,10 +57,10 @@ impl Lookup {
 }
 
 impl Vfs {
-    pub fn lookup(&self, dir: FileId, name: &[u8]) -> Lookup {
+    pub fn lookup(&self, dir: FileId, name: &[u8], thread: u32) -> Lookup {
         let known = self.catalog.known(dir, name, self.catalog.horizon());
         let is_known = match known {
-            Some(Ok(id)) if self.asks_again(self.exposure(id)) => true,
+            Some(Ok(id)) if self.asks_again(self.exposure(id), thread) => true,
             Some(found) => {
                 found.iter().for_each(|&id| self.catalog.renew_name(id));
                 return Lookup::Now(found);

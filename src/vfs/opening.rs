@@ -13,37 +13,51 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 const PAUSE: Duration = Duration::from_secs(1);
-/// Names that are asked about again after a pause, and after a file was found with another size.
-const REQUESTS: u32 = 4;
-const REQUESTS_AFTER_CHANGE: u32 = 256;
+/// Names that are asked about again after a pause, for one thread and for all together, and after a
+/// file was found with another size.
+const REQUESTS_A_THREAD: usize = 4;
+const REQUESTS: usize = 32;
+const REQUESTS_AFTER_CHANGE: usize = 256;
 /// Names that get no lease after a pause. Each costs one more lookup, and no request.
-const UNLEASED: u32 = 1024;
+const UNLEASED: usize = 1024;
 
 /// A number of uses, which is restored by a pause in the attempts.
 struct Allowance {
-    full: u32,
-    left: u32,
+    full: usize,
+    most_a_thread: usize,
+    /// The thread of each use since the pause.
+    used_by: Vec<u32>,
+    /// Uses that come on top of the rest, until the next pause.
+    extra: usize,
     last_attempt: Instant,
 }
 
 impl Allowance {
-    fn new(full: u32) -> Self {
+    fn new(full: usize, most_a_thread: usize) -> Self {
         Self {
             full,
-            left: full,
+            most_a_thread,
+            used_by: Vec::new(),
+            extra: 0,
             last_attempt: Instant::now(),
         }
     }
 
-    fn take(&mut self) -> bool {
+    fn take(&mut self, thread: u32) -> bool {
         let now = Instant::now();
         if now - std::mem::replace(&mut self.last_attempt, now) >= PAUSE {
-            self.left = self.full;
+            self.used_by.clear();
+            self.extra = 0;
         }
-        self.left
-            .checked_sub(1)
-            .map(|left| self.left = left)
-            .is_some()
+        if self.extra > 0 {
+            self.extra -= 1;
+            return true;
+        }
+        let own = || self.used_by.iter().filter(|&&it| it == thread).count();
+        let is_allowed = self.used_by.len() < self.full
+            && (self.used_by.len() < self.most_a_thread || own() < self.most_a_thread);
+        self.used_by.extend(is_allowed.then_some(thread));
+        is_allowed
     }
 }
 
@@ -58,8 +72,8 @@ struct State {
 impl Default for Opening {
     fn default() -> Self {
         Self(Mutex::new(State {
-            requests: Allowance::new(REQUESTS),
-            unleased: Allowance::new(UNLEASED),
+            requests: Allowance::new(REQUESTS, REQUESTS_A_THREAD),
+            unleased: Allowance::new(UNLEASED, UNLEASED),
             resized_files: 0,
         }))
     }
@@ -103,15 +117,15 @@ impl Vfs {
     }
 
     /// Whether a lookup is to ask the source about a name that has not expired.
-    pub(super) fn asks_again(&self, exposure: Exposure) -> bool {
+    pub(super) fn asks_again(&self, exposure: Exposure, thread: u32) -> bool {
         if exposure != Exposure::Uncached {
             return exposure == Exposure::Changing;
         }
         let (state, resized) = (&mut *self.opening.0.lock(), self.catalog.resized_files());
-        let is_allowed = state.requests.take();
+        let is_allowed = state.requests.take(thread);
         if std::mem::replace(&mut state.resized_files, resized) != resized {
-            state.requests.left = REQUESTS_AFTER_CHANGE;
-            state.unleased.left = UNLEASED;
+            state.requests.extra = REQUESTS_AFTER_CHANGE;
+            state.unleased.used_by.clear();
             return true;
         }
         is_allowed && !self.fetcher.is_busy()
@@ -121,7 +135,7 @@ impl Vfs {
     pub(super) fn withholds_lease(&self, exposure: Exposure) -> bool {
         match exposure {
             Exposure::None => false,
-            Exposure::Uncached => self.opening.0.lock().unleased.take(),
+            Exposure::Uncached => self.opening.0.lock().unleased.take(0),
             Exposure::Changing => true,
         }
     }

@@ -222,6 +222,17 @@ fn a_file_that_was_seen_and_then_replaced_at_another_size_reads_at_the_first_ope
 }
 
 #[test]
+fn a_long_listing_by_another_program_does_not_make_the_next_open_fail() {
+    for source in [Source::bucket(), Source::directory()] {
+        (0..100).for_each(|index| source.put(&index.to_string(), "first"));
+        let mount = source.mount("60s");
+        succeed(std::process::Command::new("ls").arg("-l").arg(&mount.root));
+        source.put("50", "the second");
+        assert_eq!(mount.read("50"), b"the second");
+    }
+}
+
+#[test]
 fn a_reader_that_was_told_an_old_size_gets_an_error_rather_than_a_cut_file() {
     for source in [Source::bucket(), Source::directory()] {
         // So many names in a row are a job's, and the last is opened without asking the source.
