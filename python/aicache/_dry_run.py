@@ -2,6 +2,7 @@
 
 A few samples, which the job is about to read anyway, are loaded for real and twice. What both
 loads touch is what repeats. A recipe is used only if its dry runs of those samples show the same.
+A dataset that keeps what it has loaded allows no such check, so it gets the simplest recipe.
 """
 
 from __future__ import annotations
@@ -25,7 +26,14 @@ _MAX_SECONDS = 0.002
 # A real load, or a request's dry runs, that takes this much CPU time ends the fork.
 _RUNAWAY_SECONDS = 10
 _SLACK_SECONDS = 1
+_MIN_OVERLAP = 0.75
+# A file is taken for an index of another if it is this many times smaller.
+_INDEX_RATIO = 16
+# Dry runs may make one short read for this many samples, beyond those that any index needs.
+_SAMPLES_A_SHORT_READ = 16
+_FREE_SHORT_READS = 256
 _TO_THE_END = 1 << 30
+_DEPENDS = "what an index reads depends on the data"
 _TOO_SLOW = "a dry run takes too long"
 
 
@@ -61,6 +69,7 @@ class _Probe(NamedTuple):
     files: list[str | None]  # those read whole, in order, with None for one that did not repeat
     ranges: list[Range]
     is_random: bool
+    is_kept: bool  # whether the second load touched nothing
 
 
 def _limit_cpu() -> None:
@@ -81,14 +90,17 @@ def study(watcher: Watcher, dataset: Any, keys: Sequence[Any]) -> Recipe:
         if any(probe.is_random for probe in probes):
             raise Unforeseeable("an index reads something else each time")
         raise Unforeseeable("its samples read nothing from a mount")
-    reason = "what an index reads depends on the data"
+    if all(probe.is_kept for probe in probes):
+        # The first load may also have opened what the dataset needs only once.
+        return _unchecked_recipe(probes[1:] or probes)
+    reason = _DEPENDS
     for recipe, seconds in _recipes(probes):
         # The first round copies pages of the fork and fills caches, so only the second is timed.
-        if all(_agrees(recipe.foresee(watcher, dataset, p.key), p) for p in probes):
+        if all(_agrees(recipe, watcher, dataset, probe) for probe in probes):
             costs = []
             for probe in probes:
                 start = time.process_time()
-                if not _agrees(recipe.foresee(watcher, dataset, probe.key), probe):
+                if not _agrees(recipe, watcher, dataset, probe):
                     break
                 costs.append(time.process_time() - start)
             else:
@@ -102,7 +114,11 @@ def foresee(watcher: Watcher, dataset: Any, keys: Sequence[Any], recipe: Recipe)
     """The entry of each key. A lone path is not put in a list, which makes it quicker to send."""
     _limit_cpu()
     deadline = time.process_time() + _SLACK_SECONDS + _MAX_SECONDS * len(keys)
-    entries = [recipe.foresee(watcher, dataset, key) for key in keys]
+    entries = []
+    for key in keys:
+        entries.append(recipe.foresee(watcher, dataset, key))
+        if watcher.short_reads > _FREE_SHORT_READS + watcher.runs // _SAMPLES_A_SHORT_READ:
+            raise Unforeseeable(_DEPENDS)
     if time.process_time() > deadline:
         raise Unforeseeable(_TOO_SLOW)
     return [e[0] if len(e) == 1 and type(e[0]) is str else e for e in entries]
@@ -111,11 +127,12 @@ def foresee(watcher: Watcher, dataset: Any, keys: Sequence[Any], recipe: Recipe)
 def _probe(watcher: Watcher, dataset: Any, key: Any) -> _Probe:
     first_files, first_ranges = _load(watcher, dataset, key)
     files, ranges = _load(watcher, dataset, key)
-    if not files and not ranges:  # the dataset keeps what it has loaded
+    is_kept = not files and not ranges
+    if is_kept:
         files, ranges = first_files, first_ranges
     repeated = [path if path in first_files else None for path in files]
     steady = [part for part in ranges if 2 * _overlap([part], first_ranges) > part[2]]
-    return _Probe(key, repeated, steady, None in repeated or steady != ranges)
+    return _Probe(key, repeated, steady, None in repeated or steady != ranges, is_kept)
 
 
 def _load(watcher: Watcher, dataset: Any, key: Any) -> tuple[list[str], list[Range]]:
@@ -124,9 +141,7 @@ def _load(watcher: Watcher, dataset: Any, key: Any) -> tuple[list[str], list[Ran
     watcher.run(dataset, key, None)
     files, ranges = [], watcher.ranges
     for path in watcher.opened:
-        real, size = os.path.realpath(path), 0
-        with suppress(OSError):
-            size = os.stat(real).st_size
+        real, size = os.path.realpath(path), _size(path)
         read = sum(length for name, _, length in ranges if name == real)
         if size <= _SMALL_FILE_BYTES or 2 * read >= size:
             files.append(path)
@@ -143,9 +158,8 @@ def _recipes(probes: list[_Probe]) -> Iterator[tuple[Recipe, float]]:
     steady = [at for at in range(count) if all(probe.files[at] for probe in probes)]
     is_random = any(probe.is_random for probe in probes)
     if ranged or (count < len(fullest) and not is_random):
-        recipe = Recipe(
-            Script(_TO_THE_END, stand_ins, ranged), steady if is_random else None, (), bool(ranged)
-        )
+        script = Script(_TO_THE_END, stand_ins, ranged, _indexes(probes))
+        recipe = Recipe(script, steady if is_random else None, (), bool(ranged))
         yield recipe, _THOROUGH_SECONDS if steady else _MAX_SECONDS
     renamings = {
         (source, at): _renaming.find([(str(p.files[source]), str(p.files[at])) for p in probes])
@@ -161,7 +175,7 @@ def _recipes(probes: list[_Probe]) -> Iterator[tuple[Recipe, float]]:
             for (source, at), renaming in renamings.items()
             if renaming is not None and source <= last < at
         }
-        script = Script(last + 1, stand_ins, frozenset())
+        script = Script(last + 1, stand_ins)
         return Recipe(script, None if len(kept) > last else kept, list(derived.values()), False)
 
     for last in steady:
@@ -172,6 +186,34 @@ def _recipes(probes: list[_Probe]) -> Iterator[tuple[Recipe, float]]:
             break
     if steady:
         yield stopping_at(steady[0]), _MAX_SECONDS
+
+
+def _unchecked_recipe(probes: list[_Probe]) -> Recipe:
+    """Foresees the first file, or else the long reads, which is what a chunk cache keeps."""
+    if all(probe.files for probe in probes):
+        *_, (recipe, _) = _recipes(probes)
+        return recipe
+    if not all(probe.ranges for probe in probes):
+        raise Unforeseeable(_DEPENDS)
+    ranged = frozenset(suffix(path) for probe in probes for path, _, _ in probe.ranges)
+    shortest = min(probe.ranges[-1][2] for probe in probes)
+    return Recipe(Script(_TO_THE_END, (), ranged, real_below=shortest // 2), None, (), True)
+
+
+def _indexes(probes: list[_Probe]) -> frozenset[str]:
+    """The suffixes of the files that are read in part and are far smaller than the largest."""
+    sizes: dict[str, int] = {}
+    for path in {path for probe in probes for path, _, _ in probe.ranges}:
+        sizes[suffix(path)] = max(sizes.get(suffix(path), 0), _size(path))
+    largest = max(sizes.values(), default=0)
+    return frozenset(kind for kind, size in sizes.items() if size * _INDEX_RATIO < largest)
+
+
+def _size(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return 0
 
 
 def _stand_ins(paths: list[str]) -> list[tuple[str, bytes]]:
@@ -186,16 +228,18 @@ def _stand_ins(paths: list[str]) -> list[tuple[str, bytes]]:
     return found
 
 
-def _agrees(places: list[str | Range], probe: _Probe) -> bool:
-    """Whether a forecast names only what was read, and most of the bytes if it has ranges."""
+def _agrees(recipe: Recipe, watcher: Watcher, dataset: Any, probe: _Probe) -> bool:
+    """Whether a dry run names only what was read, and most of the bytes if it has ranges."""
+    places = recipe.foresee(watcher, dataset, probe.key)
     files = [place for place in places if isinstance(place, str)]
     ranges = [place for place in places if not isinstance(place, str)]
     if not set(files) <= set(probe.files):
         return False
     if not ranges:
         return bool(files) or not (any(probe.files) or probe.ranges)
-    foreseen, read = (sum(part[2] for part in parts) for parts in (ranges, probe.ranges))
-    return _overlap(ranges, probe.ranges) >= 0.75 * max(foreseen, read)
+    real = [part for part in probe.ranges if suffix(part[0]) not in recipe.script.indexes]
+    foreseen, read = (sum(part[2] for part in parts) for parts in (ranges, real))
+    return _overlap(ranges, real) >= _MIN_OVERLAP * max(foreseen, read)
 
 
 def _overlap(ours: list[Range], theirs: list[Range]) -> int:

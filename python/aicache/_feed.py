@@ -26,6 +26,8 @@ _EXIT_SECONDS = 10.0
 # beginning is sent as a plan of its own at this length, and again each time that it has grown.
 _FIRST_PREVIEW_ENTRIES = 8192
 _PREVIEW_GROWTH = 8
+# An order that comes slowly is also sent after this time, and again each time that has doubled.
+_FIRST_PREVIEW_SECONDS = 0.25
 # Python lets a busy thread keep the GIL for 5 ms, and a trainer asks for it after every operator.
 _ENTRIES_BETWEEN_YIELDS = 512
 
@@ -39,6 +41,7 @@ class Order(ABC):
         self.cwd = os.getcwd()
         self.cancelled = False
         self.withdrawn = False
+        self.is_slow = False
         self.foreseen = False  # whether the plan that it replaces already covers its beginning
 
     @abstractmethod
@@ -135,14 +138,19 @@ class Feed:
     def _write(self, order: Order) -> Records:
         records = Records(order.cwd)
         entries, yield_at, preview_at = 0, _ENTRIES_BETWEEN_YIELDS, _FIRST_PREVIEW_ENTRIES
+        began, preview_after = 0.0, _FIRST_PREVIEW_SECONDS
         for step in order.steps():
+            began = began or time.monotonic()
             if order.cancelled:
                 break
             if step is None:
                 records.end_epoch()
                 continue
-            if entries >= preview_at and not order.foreseen:
-                preview_at *= _PREVIEW_GROWTH
+            is_late = order.is_slow and time.monotonic() - began >= preview_after
+            if (entries >= preview_at or is_late) and not order.foreseen:
+                if entries >= preview_at:
+                    preview_at *= _PREVIEW_GROWTH
+                preview_after = max(preview_after, 2 * (time.monotonic() - began))
                 for point, part in records.by_mount.items():
                     if self._plan(point, self._preview_name, part):
                         _report(point, self._preview_name, part.position(order.steps_done()))

@@ -26,6 +26,7 @@ _CHECKED_INDICES = 16
 _LENGTH_BITS = 28
 _IDLE_SECONDS = 600
 _GRACE_SECONDS = 1
+_MAX_SILENT_SECONDS = 60
 _POLL_SECONDS = 0.1
 _KEYS_A_REQUEST = 512
 _STUDY, _FORESEE = "study", "foresee"
@@ -40,10 +41,10 @@ class _Memory:
         self.is_hopeless = False
         self.sessions = 0
         self.has_changed = False
-        self.forget()
-
-    def forget(self) -> None:
         self.recipe: _dry_run.Recipe | None = None
+        self.forget_entries()
+
+    def forget_entries(self) -> None:
         self._count = 0
         self._packed = bytearray()
         self._spans = array("Q")
@@ -83,6 +84,7 @@ class Learner:
     """The memories of one loader's datasets."""
 
     def __init__(self) -> None:
+        self.silent_seconds = 0.0  # spent waiting for forks since one last answered
         self._memories: dict[int, tuple[Any, _Memory]] = {}
 
     def memory(self, dataset: Any) -> _Memory:
@@ -114,7 +116,8 @@ class Session:
         self._subjects.append((dataset, memory))
         return lambda keys: self._locate(number, memory, keys)
 
-    def start(self) -> None:
+    def start(self) -> bool:
+        """Forks if there is anything to learn, and says whether it did."""
         subjects, self._subjects = self._subjects, []
         if any(memory.needs_fork for _, memory in subjects):
             self._unchecked = set(range(len(subjects)))
@@ -122,6 +125,7 @@ class Session:
                 self._fork = _forked.Fork(lambda pipe: _serve(subjects, pipe), keeps_files=True)
             except OSError as error:
                 _notice.say_once("cannot fork for a dry run", error)
+        return self._fork is not None
 
     def interrupt(self) -> None:
         """Ends any wait soon. The grace lets a loader with very short epochs still learn."""
@@ -137,7 +141,7 @@ class Session:
                 return self._learn(number, memory, keys)
             except _dry_run.Unforeseeable as error:
                 memory.is_hopeless = True
-                memory.forget()
+                memory.forget_entries()
                 why = " ".join(str(error).split())[:200]
                 _notice.say_once(
                     f"reading {memory.name} without a plan",
@@ -147,16 +151,12 @@ class Session:
 
     def _learn(self, number: int, memory: _Memory, keys: list[Any]) -> list[Entry]:
         entries = memory.recall(keys)
-        if number in self._unchecked:
-            known = [pair for pair in zip(keys, entries) if pair[1] is not None]
-            known = known[:_CHECKED_INDICES]
-            if known:
-                self._unchecked.remove(number)
-                now = self._ask(_FORESEE, number, [key for key, _ in known])
-                if now != [entry for _, entry in known]:
-                    memory.has_changed = True
-                    memory.forget()
-                    entries = [None] * len(keys)
+        if number in self._unchecked and any(entries):
+            self._unchecked.remove(number)
+            if self._has_changed(number, memory, keys, entries):
+                memory.has_changed = True
+                memory.forget_entries()
+                entries = [None] * len(keys)
         missing = [key for key, entry in zip(keys, entries) if entry is None]
         if not missing:
             return entries
@@ -168,6 +168,16 @@ class Session:
         rest = iter(learned)
         return [next(rest) if entry is None else entry for entry in entries]
 
+    def _has_changed(self, number: int, memory: _Memory, keys: list[Any], known: list[Any]) -> bool:
+        """Checks some remembered entries, and finds the recipe anew if they differ."""
+        places = [at for at, entry in enumerate(known) if entry][:_CHECKED_INDICES]
+        checked, expected = [keys[at] for at in places], [known[at] for at in places]
+        if self._ask(_FORESEE, number, checked) == expected:
+            return False
+        # The dataset may only need a real load in this fork, to open what all its samples use.
+        memory.recipe = self._ask(_STUDY, number, keys[places[-1] + 1 :] or keys)
+        return bool(self._ask(_FORESEE, number, checked) != expected)
+
     def _ask(self, verb: str, number: int, keys: list[Any]) -> Any:
         assert self._fork is not None
         answers = []
@@ -175,9 +185,15 @@ class Session:
             try:
                 self._fork.channel.send((verb, number, keys[start : start + _KEYS_A_REQUEST]))
                 while not self._fork.channel.has_message(_POLL_SECONDS):
+                    # This adds up over orders, since each may be replaced before its fork gives up.
+                    self._learner.silent_seconds += _POLL_SECONDS
+                    if self._learner.silent_seconds > _MAX_SILENT_SECONDS:
+                        self._fork.interrupt()
+                        raise EOFError
                     if time.monotonic() > self._give_up_at:
                         raise InterruptedError("the order has been replaced")
                 answer = self._fork.channel.receive()
+                self._learner.silent_seconds = 0
             except (EOFError, BrokenPipeError):
                 answer = "a dry run crashes, hangs or writes shared memory"
             if isinstance(answer, str):

@@ -126,7 +126,7 @@ class _Watch:
         order = _LoaderOrder(cursor, locate, session, self.history)
         copied = _samplers.from_copy(iterator, outlook) if cursor.asked == 0 else None
         order.batches = copied or _samplers.from_fork(iterator, outlook)
-        session.start()
+        order.is_slow = session.start()
         self._feed.submit(order)
         return order
 

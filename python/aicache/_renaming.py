@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from difflib import SequenceMatcher
 from os.path import commonprefix
-from typing import NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 _WORDS = re.compile(r"\d+|[^\W\d_]+|.", re.DOTALL)
+_MAX_CORES = 16
 
 
 class Renaming(NamedTuple):
@@ -34,9 +34,9 @@ class Renaming(NamedTuple):
 def find(pairs: Sequence[tuple[str, str]]) -> Renaming | None:
     """A renaming that turns the first path of every pair into the second."""
     for pair in pairs:
-        renaming = _between(*pair)
-        if all(renaming.apply(first) == second for first, second in pairs):
-            return renaming
+        for renaming in _between(*pair):
+            if all(renaming.apply(first) == second for first, second in pairs):
+                return renaming
     return None
 
 
@@ -49,7 +49,7 @@ def _split(path: str) -> tuple[str, str, str]:
     return "/" + path[:at], path[at:dot], path[dot:]
 
 
-def _between(first: str, second: str) -> Renaming:
+def _between(first: str, second: str) -> Iterator[Renaming]:
     (old_directory, old_stem, _), (new_directory, new_stem, extension) = map(
         _split, (first, second)
     )
@@ -59,14 +59,14 @@ def _between(first: str, second: str) -> Renaming:
     shared = len(commonprefix([old[::-1], new[::-1]]))
     old, new = old[: len(old) - shared], new[: len(new) - shared]
     a, b = _WORDS.findall(old_stem), _WORDS.findall(new_stem)
-    i, j, size = SequenceMatcher(None, a, b, autojunk=False).find_longest_match(
-        0, len(a), 0, len(b)
-    )
-    return Renaming(
-        "/".join(["", *old, ""]),
-        "/".join(["", *new, ""]),
-        "".join(a[:i]),
-        "".join(a[i + size :]),
-        "".join(b[:j]),
-        "".join(b[j + size :]) + extension,
-    )
+    # The core is a run of words that both names have, and the longest is the likeliest.
+    runs = [(len(commonprefix([a[i:], b[j:]])), i, j) for i in range(len(a)) for j in range(len(b))]
+    for size, i, j in sorted(runs, reverse=True)[:_MAX_CORES]:
+        yield Renaming(
+            "/".join(["", *old, ""]),
+            "/".join(["", *new, ""]),
+            "".join(a[:i]),
+            "".join(a[i + size :]),
+            "".join(b[:j]),
+            "".join(b[j + size :]) + extension,
+        )

@@ -1,7 +1,7 @@
 """Sees what one sample opens, reads and maps on aicache mounts. It lives in a confined fork.
 
-In a real run the sample gets the true bytes. In a dry run no byte comes from a mount: an open
-stops the sample or gives it a stand-in file, and a read or a map gives it zeros.
+In a real run the sample gets the true bytes. In a dry run an open stops the sample or gives it a
+stand-in file, and a read or a map gives it zeros. Only an index of the samples is really read.
 """
 
 from __future__ import annotations
@@ -40,7 +40,9 @@ class Script(NamedTuple):
 
     depth: int  # the sample is stopped at its open of this many files
     stand_ins: Sequence[tuple[str, bytes]]  # the suffix and contents for each of its files in turn
-    ranged: frozenset[str]  # the suffixes of files that are really opened, to see their reads
+    ranged: frozenset[str] = frozenset()  # suffixes of files that are opened, to see their reads
+    indexes: frozenset[str] = frozenset()  # those among them of files that are really read
+    real_below: int = 0  # a shorter read is taken for one of an index within the file, and is real
 
 
 class _Stop(BaseException):
@@ -59,11 +61,13 @@ class Watcher:
         self.opened: list[str] = []
         self.ranges: list[Range] = []
         self.error: BaseException | None = None
+        self.runs = 0
+        self.short_reads = 0  # made for real by dry runs, in all
         self._script: Script | None = None
         self._mounts, self._cwd = Mounts(), os.getcwd()
         self._directories: dict[str, bool] = {}
         self._stand_ins: dict[bytes, bytes] = {}
-        self._maps = [region for region in _forked.regions() if self._is_on_mount(region.path)]
+        self._maps = [region for region in _forked.regions() if self._is_ours(region.path)]
         self._real_maps = list(self._maps)
         self._addresses: dict[Range, int] = {}
         self._next_address = _FIRST_MAP_ADDRESS
@@ -76,9 +80,9 @@ class Watcher:
     def run(self, dataset: Any, key: Any, script: Script | None) -> None:
         """Loads one sample: for real, or dry if there is a script."""
         self._script, self.opened, self.ranges, self.error = script, [], [], None
-        while script is not None and self._real_maps:
-            start, end = self._real_maps.pop()[:2]
-            call(MMAP, start, end - start, 0, _BLANK | _MAP_FIXED, -1)
+        self.runs += 1
+        if script is not None and self._real_maps:
+            self._blank_maps(script.indexes)
         try:
             sample = dataset[key]
             if self._maps:
@@ -89,6 +93,20 @@ class Watcher:
             self.error = error.with_traceback(None)
         while self._exposed:
             _libc.mprotect(self._exposed.pop(), _PAGE, 0)
+
+    def _blank_maps(self, indexes: frozenset[str]) -> None:
+        """Puts zeros behind each map for good, but makes those of indexes plainly readable."""
+        while self._real_maps:
+            region = self._real_maps.pop()
+            start, length = region.start, region.end - region.start
+            if suffix(region.path) in indexes:
+                _libc.mprotect(start, length, mmap.PROT_READ)
+            else:
+                call(MMAP, start, length, 0, _BLANK | _MAP_FIXED, -1)
+
+    def _is_ours(self, name: str) -> bool:
+        """Whether a name from /proc is of a file on a mount. `[heap]` is no relative path."""
+        return name.startswith("/") and self._is_on_mount(name)
 
     def _is_on_mount(self, path: str) -> bool:
         directory = path[: path.rfind("/") + 1]
@@ -121,7 +139,8 @@ class Watcher:
             return self._open(AT_FDCWD, ctypes.string_at(a), b)
         descriptor = ctypes.c_int(e if number == MMAP else a).value
         path = os.readlink(f"/proc/self/fd/{descriptor}")
-        if not (path.startswith("/") and self._is_on_mount(path)):
+        is_index = self._script is not None and suffix(path) in self._script.indexes
+        if is_index or not self._is_ours(path):
             return call(number, a, b, c, d, e, f)
         if number == MMAP:
             return self._map(path, descriptor, f, b, d)
@@ -163,8 +182,11 @@ class Watcher:
 
     def _read(self, path: str, descriptor: int, buffer: int, count: int, at: int | None) -> int:
         offset = os.lseek(descriptor, 0, os.SEEK_CUR) if at is None else at
-        if self._script is None:
+        if self._script is None or count < self._script.real_below:
             count = call(READ if at is None else PREAD, descriptor, buffer, count, offset)
+            if self._script is not None:
+                self.short_reads += 1
+                return count
         else:
             count = max(0, min(count, os.fstat(descriptor).st_size - offset))
             ctypes.memset(buffer, 0, count)

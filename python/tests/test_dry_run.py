@@ -1,6 +1,7 @@
 """What dry runs foresee of datasets on a real mount, and what they leave alone."""
 
 import ctypes
+import functools
 import json
 import mmap
 import multiprocessing
@@ -11,7 +12,7 @@ import socket
 import subprocess
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -78,7 +79,9 @@ def mount(mount_of):
         for name in names.values()
         for n in range(COUNT)
     }
-    mount = mount_of({**files, "records.bin": b"\1" * (COUNT * RECORD_BYTES)})
+    files["records.bin"] = b"\1" * (COUNT * RECORD_BYTES)
+    files["records.idx"] = bytes(KEYS)
+    mount = mount_of(files)
     for kind, name in names.items():
         setattr(mount, kind, [f"{mount.root}/{name(n)}" for n in range(COUNT)])
     mount.images = [mount.image[key] for key in KEYS]
@@ -108,10 +111,12 @@ def test_a_file_named_by_another_files_contents_is_left_out(mount):
     assert found == mount.images
 
 
-def test_relative_paths_and_path_objects_are_foreseen(mount, monkeypatch):
-    monkeypatch.chdir(mount.root.parent)
+@pytest.mark.parametrize("directory", ["..", ".", "images/3"])
+def test_relative_paths_and_path_objects_are_foreseen(mount, monkeypatch, directory):
+    monkeypatch.chdir(mount.root / directory)
     found = foresee(lambda n: Path(os.path.relpath(mount.image[n])).read_bytes())
     assert found == [os.path.relpath(path) for path in mount.images]
+    monkeypatch.undo()
 
 
 @pytest.mark.parametrize("own_first", [True, False])
@@ -163,6 +168,49 @@ def test_ranges_are_foreseen_and_never_become_the_whole_file(mount, how):
         assert (file.tell(), view[0]) == (77, 1)
         view.close()
     assert found == [[(mount.records, key * RECORD_BYTES, RECORD_BYTES)] for key in KEYS]
+
+
+def test_a_small_index_is_really_read_to_find_the_ranges(mount):
+    with open(mount.root / "records.idx", "rb") as file, open(mount.records, "rb") as records:
+        index = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        found = foresee(lambda n: os.pread(records.fileno(), 9000, index[n] * RECORD_BYTES))
+        index.close()
+    assert found == [[(mount.records, KEYS[key] * RECORD_BYTES, 9000)] for key in KEYS]
+
+
+def test_a_record_whose_length_is_in_its_header_is_not_guessed(mount, caplog):
+    def load(n):
+        length = os.pread(records.fileno(), 1, n * RECORD_BYTES)[0] * 9000
+        return os.pread(records.fileno(), length, n * RECORD_BYTES + 1)
+
+    with open(mount.records, "rb") as records:
+        assert foresee(load) == [None] * COUNT
+    assert "depends on the data" in caplog.text
+
+
+def test_a_dataset_that_keeps_its_samples_is_foreseen_beyond_those_that_were_loaded(mount):
+    found = foresee(functools.lru_cache(lambda n: in_c(mount.image[n]) + in_c(mount.label[n])))
+    assert found == [[]] * 4 + [[mount.image[key], mount.label[key]] for key in KEYS[4:]]
+
+
+@pytest.mark.parametrize("samples_a_node", [50, 1])
+def test_an_index_within_a_file_is_read_unless_each_sample_needs_its_own_part(
+    mount, monkeypatch, samples_a_node
+):
+    monkeypatch.setattr(_dry_run, "_FREE_SHORT_READS", 8)
+
+    @functools.cache
+    def node(number):
+        return os.pread(records.fileno(), 1, number * RECORD_BYTES)[0]
+
+    @functools.cache
+    def load(n):
+        return os.pread(records.fileno(), 9000, n * RECORD_BYTES + 99 * node(n // samples_a_node))
+
+    with open(mount.records, "rb") as records:
+        found = foresee(load)
+    expected = [[(mount.records, key * RECORD_BYTES + 99, 9000)] for key in KEYS[4:]]
+    assert found[4:] == (expected if samples_a_node > 1 else [None] * len(expected))
 
 
 def test_no_file_is_changed_from_python_or_from_c(mount, tmp_path):
@@ -246,6 +294,21 @@ def test_a_dataset_that_cannot_be_run_gets_one_line(mount, monkeypatch, caplog, 
     assert line.startswith(f"aicache: reading Samples without a plan: {reason}")
 
 
+def test_a_hang_is_given_up_even_if_each_epoch_ends_first(mount, monkeypatch, caplog):
+    monkeypatch.setattr(_learned, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr(_learned, "_MAX_SILENT_SECONDS", 0.25)
+    dataset, learner = Samples(lambda n: threading.Event().wait()), _learned.Learner()
+    for epoch in range(3):
+        session = _learned.Session(learner)
+        locate = session.locator(dataset)
+        session.start()
+        session.interrupt()
+        with pytest.raises(InterruptedError) if epoch < 2 else nullcontext():
+            locate(KEYS)
+        session.close()
+    assert "reading Samples without a plan: a dry run crashes, hangs" in caplog.text
+
+
 def test_shared_memory_is_not_written(mount, caplog):
     loads = multiprocessing.RawValue("i", 0)
 
@@ -279,12 +342,23 @@ def test_answers_are_remembered_and_a_dataset_that_changes_is_learned_again(moun
         assert foresee(steady, learner) == mount.images
 
 
+def test_a_dataset_that_opens_its_table_late_is_not_taken_for_one_that_changes(mount, monkeypatch):
+    table = functools.cache(lambda: in_python(mount.root / "records.idx"))
+    dataset, learner = Samples(lambda n: in_python(mount.image[table()[n]])), _learned.Learner()
+    for epoch in range(3):
+        with monkeypatch.context() as patch:
+            if epoch == 2:
+                patch.delattr(os, "fork")
+            assert foresee(dataset, learner) == [mount.image[KEYS[key]] for key in KEYS]
+
+
 @pytest.mark.parametrize(
     ("first", "second"),
     [
         ("/d/images/{0}/{1}.jpg", "/d/labels/{0}/{1}.txt"),
         ("/d/{0}/rgb/{1}.jpg", "/d/{0}/depth/{1}.png"),
         ("left/{0}/{0}_{1}_left8.png", "fine/{0}/{0}_{1}_fine_ids.png"),
+        ("/d/img_{1}.jpg", "/d/{1}_gt.txt"),
         ("{1}.wav", "{1}.wav.json"),
         ("/d/{0}/{1}", "/d/{0}/masks/{1}"),
         ("/d/{1}.jpg", "/d/classes.json"),

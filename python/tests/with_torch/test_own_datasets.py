@@ -11,7 +11,7 @@ from torch.utils import data
 from torchvision.io import decode_image, read_file
 
 import aicache
-from aicache import _control, _mounts
+from aicache import _control, _feed, _mounts
 
 SAMPLES = 60
 ROW_BYTES = 8192
@@ -118,6 +118,20 @@ def test_each_part_of_a_concatenation_is_learned_and_an_attachment_wins(root, pl
     next(batches)
     expected = [f"images/{n}.png" for n in range(SAMPLES)]
     assert wait_for(lambda: plans) == [[*expected, "labels/5.npy", "labels/3.npy", "tokens"]]
+
+
+def test_the_beginning_of_a_slow_order_is_sent_early(root, wait_for, monkeypatch):
+    names, request = [], _control.request
+
+    def recording(point, header, body=b""):
+        names.append(header["name"])
+        return request(point, header, body)
+
+    monkeypatch.setattr(_control, "request", recording)
+    monkeypatch.setattr(_feed, "_FIRST_PREVIEW_SECONDS", 0)
+    batches = iter(data.DataLoader(Own(with_pil(root)[0])))
+    next(batches)
+    assert wait_for(lambda: names)[0].endswith("-start")
 
 
 def test_a_slice_of_a_map_that_only_collation_reads_is_planned(root, plans, wait_for):
