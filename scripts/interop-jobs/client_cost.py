@@ -1,6 +1,7 @@
-"""Times the client on a shuffled epoch: client_cost.py ROOT COUNT DIRECTORIES, under aicache run.
+"""Times the client on a shuffled epoch: client_cost.py ROOT COUNT DIRECTORIES [own].
 
-The dataset is the testbed's series. It is neither walked nor read, so only the client is timed.
+It runs under `aicache run`, on the testbed's series. That is not walked, so only the client is timed.
+With `own`, the dataset is of a class that the client must learn, and the first batches are read.
 """
 
 from __future__ import annotations
@@ -32,6 +33,18 @@ class Unread(DatasetFolder):
         return index
 
 
+class Own:
+    def __init__(self) -> None:
+        self.samples = Unread().samples
+
+    def __len__(self) -> int:
+        return count
+
+    def __getitem__(self, index: int) -> int:
+        with open(self.samples[index][0], "rb") as file:
+            return len(file.read())
+
+
 def timed_request(directory: str, header: dict[str, Any], body: Any = b"") -> Any:
     cost.setdefault("first_plan", time.monotonic() - start)
     value = request(directory, header, body)
@@ -60,7 +73,8 @@ def steps_a_second(until: Any) -> float:
 _control.request = timed_request
 _loaders._Cursor.guard = timed_guard  # type: ignore[assignment]
 usual = steps_a_second(lambda seconds: seconds > 0.5)
-batches = iter(torch.utils.data.DataLoader(Unread(), batch_size=256, shuffle=True))
+dataset = Own() if "own" in sys.argv[4:] else Unread()
+batches = iter(torch.utils.data.DataLoader(dataset, batch_size=256, shuffle=True))
 start = time.monotonic()
 next(batches)
 cost["first_batch"] = time.monotonic() - start

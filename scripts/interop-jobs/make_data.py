@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import json
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +103,41 @@ def huggingface(root: Path) -> None:
         return Dataset.from_dict({"tokens": tokens, "label": rng.integers(0, 10, rows)})
 
     DatasetDict(train=split(8000), test=split(1000)).save_to_disk(root, max_shard_size="3MB")
+
+
+def corpus(root: Path) -> None:
+    """The same number of samples in each of the forms that own_datasets.py reads."""
+    import h5py
+    import lmdb
+    import soundfile
+    from datasets import Dataset
+
+    count = 300
+    for directory in ("images", "labels", "audio"):
+        (root / directory).mkdir()
+    names = [f"{number:04}.jpg" for number in range(count)]
+    with (
+        lmdb.open(str(root / "lmdb"), map_size=1 << 28) as store,
+        store.begin(write=True) as transaction,
+        zipfile.ZipFile(root / "images.zip", "w") as archive,
+    ):
+        for number, name in enumerate(names):
+            picture = jpeg(320, 200 + number % 50)
+            (root / "images" / name).write_bytes(picture)
+            (root / f"labels/{number:04}.txt").write_text("0 0.5 0.5 0.4 0.4\n")
+            soundfile.write(root / f"audio/{number}.wav", rng.random(8000), 8000)
+            transaction.put(b"%d" % number, picture)
+            archive.writestr(f"{number}.jpg", picture)
+    (root / "paths.csv").write_text("path\n" + "".join(f"images/{name}\n" for name in names))
+    listed = [{"id": number, "file_name": name} for number, name in enumerate(names)]
+    (root / "coco.json").write_text(json.dumps({"images": listed, "annotations": []}))
+    rows = rng.integers(0, 50_000, (count, 4096), np.int32)
+    Dataset.from_dict({"tokens": rows}).save_to_disk(root / "arrow")
+    with h5py.File(root / "rows.h5", "w") as file:
+        file.create_dataset("x", data=rows, chunks=(1, 4096))
+    starts = np.cumsum([0, *rng.integers(1024, 8192, count)])
+    starts.tofile(root / "documents.idx")
+    rng.integers(0, 50_000, starts[-1], np.uint16).tofile(root / "documents.bin")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from . import monitoring, same, speed
 GROUPS = {
     "speed": speed.CASES,
     "loaders": same.LOADERS,
+    "datasets": same.DATASETS,
     "formats": same.FORMATS,
     "monitoring": monitoring.CASES,
 }

@@ -38,7 +38,8 @@ MINIO = Environment("minio", "minio-server rclone")
 TORCH = Environment(
     "torch",
     f"python=3.12 pytorch-cpu {_WITH_TORCH}",
-    "lightning accelerate torchdata webdataset pyarrow h5py pandas safetensors datasets",
+    "lightning accelerate torchdata webdataset pyarrow h5py pandas safetensors datasets"
+    " lmdb opencv-python-headless pycocotools soundfile timm ultralytics",
 )
 OLD_TORCH = Environment("torch21", f"python=3.11 pytorch=2.1.*=cpu* numpy<2 {_WITH_TORCH}")
 # TensorFlow fails to import with a later NumPy.

@@ -24,6 +24,8 @@ SETTINGS = {
     "JAX_PLATFORMS": "cpu",
     "OMP_NUM_THREADS": "1",
     "PYTHONPATH": "",
+    "YOLO_AUTOINSTALL": "false",
+    "YOLO_OFFLINE": "true",
 }
 
 
@@ -35,6 +37,7 @@ def execute(
 ) -> str:
     """Returns what a command wrote to either stream. `meanwhile` is called until it ends."""
     own = {"XDG_CACHE_HOME": str(rig.home / "user-cache"), "AICACHE": str(rig.binary)}
+    own["YOLO_CONFIG_DIR"] = str(rig.home)
     with tempfile.TemporaryFile("w+", dir=rig.home, errors="replace") as log:
         job = subprocess.Popen(
             [str(word) for word in command],

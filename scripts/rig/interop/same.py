@@ -36,6 +36,8 @@ class Job:
     imports_client: bool = False
     plans: bool = True
     flags: tuple[str, ...] = ()
+    # How many times the client is expected to say that it has no plan.
+    notices: int = 0
 
     def command(self, rig: Rig, root: Path, traces: Path) -> list[object]:
         launcher = self.launcher.format(port=free_port()).split()
@@ -60,7 +62,8 @@ class Job:
         yield Figure("processes whose trace is the same", len(same), COUNT, least=self.ranks)
         yield Figure("batches in those traces", sum(t.count("\n") for t in same), COUNT, least=1)
         notices = re.findall("^aicache: .*", output, re.MULTILINE)
-        yield Figure("; ".join(notices) or "notices from the client", len(notices), COUNT, most=0)
+        label = "; ".join(notices) or "notices from the client"
+        yield Figure(label, len(notices), COUNT, least=self.notices, most=self.notices)
         if self.plans:
             followed = {plan["name"] for plan in seen if plan["position"] > 0}
             yield Figure("plans that advanced", len(followed), COUNT, least=self.ranks)
@@ -78,6 +81,10 @@ def client_tests(rig: Rig, environment: Environment) -> Figures:
 
 def _format(name: str, **differences: Any) -> Job:
     return replace(Job(name, "formats.py", name, imports_client=True), **differences)
+
+
+def _own(name: str, **differences: Any) -> Job:
+    return Job(name, "own_datasets.py", "corpus", **differences)
 
 
 _PLAIN, _DISTRIBUTED = Job("plain"), Job("distributed", ranks=2, launcher=TORCHRUN)
@@ -98,6 +105,23 @@ LOADERS: dict[str, Case] = {
     "lightning-weighted": Job("lightning_weighted", ranks=2),
     "accelerate": Job("accelerate", ranks=2, launcher=TORCHRUN),
     "accelerate-launch": Job("accelerate", launcher=ACCELERATE),
+}
+DATASETS: dict[str, Case] = {
+    "csv-of-paths": _own("csv_of_paths"),
+    "coco": _own("coco"),
+    "timm": _own("timm"),
+    "ultralytics": _own("ultralytics"),
+    "huggingface-images": _own("huggingface_images"),
+    "opencv": _own("opencv"),
+    "audio": _own("audio"),
+    "h5py": _own("h5py"),
+    "megatron": _own("megatron"),
+    "token-slices": _own("token_slices"),
+    # Where a sample lies is written beside it, so a dry run cannot tell.
+    "arrow": _own("arrow", plans=False, notices=1),
+    "lmdb": _own("lmdb", plans=False, notices=1),
+    "zip": _own("zipped", plans=False, notices=1),
+    "nanogpt": _own("nanogpt", plans=False),
 }
 FORMATS: dict[str, Case] = {
     "webdataset": _format("webdataset"),

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import statistics
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..dataset import MB
 from ..figure import COUNT, RATIO, SECONDS, SHARE, Case, Figure, Figures
-from ..mount import SMALL_RAM, tier_flags
+from ..mount import SMALL_RAM, capacity_flags, tier_flags
 from ..rig import Rig
 from .environments import TORCH
 from .jobs import JOBS, execute, make_data, results
@@ -58,7 +60,35 @@ def untouched(rig: Rig) -> Figures:
     )
 
 
-def client_cost(rig: Rig, count: int) -> Figures:
+def own_class(rig: Rig, *options: str) -> Figures:
+    """A dataset that the client has to learn, half of which fits, against the same with `attach`."""
+    images = rig.dataset(12_000, prefix="images/")
+    total = images.total_bytes
+    if "labels" in options:
+        labels = replace(images, size=200, prefix="labels/")
+        rig.testbed.generate(labels)
+        total += labels.total_bytes
+    rig.testbed.set_link(20, LINK_RATE)
+
+    def shares(*more: str) -> tuple[float, float]:
+        """The first epoch's share of the link, and the later ones' share of the limit."""
+        mount = rig.mount(*capacity_flags(total / 2))
+        job = [TORCH.program(rig), JOBS / "own_class.py", mount.root, *options, *more]
+        epochs = results(execute(rig, [rig.binary, "run", "--", *job]))
+        if any(epoch["bytes"] != total for epoch in epochs):
+            raise RuntimeError(f"an epoch did not read {total} bytes: {epochs}")
+        first, *later = (epoch["seconds"] for epoch in epochs)
+        return total / LINK_RATE / first, total / 2 / LINK_RATE / statistics.mean(later)
+
+    cold, warm = shares("attach")
+    yield Figure("of the link in the first epoch, with attach", cold, SHARE)
+    yield Figure("of the limit in later epochs, with attach", warm, SHARE)
+    first, later = shares()
+    yield Figure("of the link in the first epoch, untouched", first, SHARE, least=0.85)
+    yield Figure("of the limit in later epochs, untouched", later, SHARE, least=warm - 0.03)
+
+
+def client_cost(rig: Rig, count: int, options: tuple[str, ...] = ()) -> Figures:
     series = rig.dataset(count, size=1000, directories=min(1000, count // 100))
     mount = rig.mount(*tier_flags(SMALL_RAM, 0))
     job = [
@@ -67,6 +97,7 @@ def client_cost(rig: Rig, count: int) -> Figures:
         mount.root,
         series.count,
         series.directories,
+        *options,
     ]
     (cost,) = results(execute(rig, [rig.binary, "run", "--", *job]))
     yield Figure(
@@ -84,7 +115,10 @@ CASES: dict[str, Case] = {
     "imagefolder": partial(image_folder, delay_ms=0),
     "imagefolder-20ms": partial(image_folder, delay_ms=20),
     "untouched": untouched,
+    "own-class": own_class,
+    "own-class-labels": lambda rig: own_class(rig, "labels", "c"),
     "cost-small": partial(client_cost, count=1000),
     "cost-usual": partial(client_cost, count=1_280_000),
+    "cost-own-class": partial(client_cost, count=1_280_000, options=("own",)),
     "cost-large": partial(client_cost, count=12_800_000),
 }
