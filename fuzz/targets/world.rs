@@ -188,7 +188,11 @@ pub async fn read_everything(vfs: &Arc<Vfs>) {
             id = vfs.lookup(id, name.as_bytes(), 1).finish().await.unwrap();
         }
         if let Some(size) = size {
-            let data = vfs.read(id, 0, 1 << 20, 1).finish().await.unwrap();
+            let data = vfs
+                .read(id, 0, 1 << 20, aicache::catalog::Requester::root(1))
+                .finish()
+                .await
+                .unwrap();
             let bytes = data.slices().collect::<Vec<_>>().concat();
             assert!(bytes == content(size), "wrong bytes in {path}");
         }

@@ -10,7 +10,7 @@
 //! - An inode takes other content only if nobody has lost the right to it since it was made.
 
 use super::{
-    Caller, Catalog, FileId, Invalidation, Moment, NEVER, kernel::INVALIDATION_WAIT,
+    Catalog, FileId, Invalidation, Moment, NEVER, Requester, kernel::INVALIDATION_WAIT,
     merge::has_same_owners, rights::SEARCH,
 };
 use crate::source::{Attrs, Error, Kind, Result, grants_everyone};
@@ -195,13 +195,13 @@ impl Catalog {
         dir: FileId,
         arrived: Moment,
         read: bool,
-        caller: impl FnOnce() -> Caller,
+        requester: Requester,
     ) -> Result<()> {
         let since = arrived.saturating_sub(IN_TRANSIT).max(NEVER + 1);
         if self.last_narrowed.load(SeqCst) < since {
             return Ok(());
         }
-        let caller = caller();
+        let caller = requester.caller();
         let path = self.nodes.ancestry(dir).chain([FileId::ROOT]);
         let mut narrowed = path.filter(|&id| self.dir(id).narrowed.load(SeqCst) >= since);
         let is_allowed = narrowed.all(|id| match read && id == dir {

@@ -196,13 +196,10 @@ impl Catalog {
         // A row that was followed has its successor's size already.
         let was_followed = before.binding.is_following();
         if before.attrs.size != now.size || was_followed {
-            let (origin, has_grown) = (self.nodes.origin(new), now.size > before.attrs.size);
-            let growths = self.resized.get(&origin);
-            self.resized_files
-                .add((growths.is_none() && !was_followed).into());
-            let grew_in_place = has_grown && now.is_same_inode(&before.attrs);
-            self.resized
-                .insert(origin, growths.unwrap_or(0) + u32::from(grew_in_place));
+            let is_news = self.recent_changes(new).is_none() && !was_followed;
+            self.resized_files.add(is_news.into());
+            let grew_in_place = now.size > before.attrs.size && now.is_same_inode(&before.attrs);
+            self.note_changes(new, grew_in_place.into());
         }
     }
 }

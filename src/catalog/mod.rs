@@ -16,7 +16,7 @@ mod served;
 pub use kernel::{DirLock, Invalidation, Lease, Unleased};
 pub use nodes::{Binding, Bound, FileId, LONG_AGO, Moment, NEVER, Nodes, Notes};
 pub use resolve::MAX_PATH_BYTES;
-pub use rights::Caller;
+pub use rights::{Caller, Requester};
 pub use served::{Served, digest};
 
 use crate::{
@@ -31,7 +31,7 @@ use std::{
     io,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicBool, AtomicU32, AtomicU64},
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -42,9 +42,11 @@ const ABSENT_NAMES: u64 = 16_384;
 const MERGE_THREADS: usize = 16;
 /// An invalidation can wait for a request, so there are enough that some never do.
 const INVALIDATION_THREADS: usize = 256;
-/// How many files are remembered to have changed their size, and for how long.
-const RESIZED_FILES: u64 = 4096;
-const RESIZED_FOR: Duration = Duration::from_secs(60);
+/// How many files are remembered to be changing, and for how long.
+const CHANGING_FILES: u64 = 4096;
+const CHANGING_FOR: Duration = Duration::from_secs(60);
+/// A file that has changed this often is likely to change again before it settles.
+pub const KEEPS_CHANGING: u32 = 2;
 /// 2000-01-01, for what a store gives no date. A zip archive cannot hold one before 1980.
 const UNDATED_NS: i64 = 946_684_800_000_000_000;
 
@@ -83,8 +85,9 @@ pub struct Catalog {
     clock: (Moment, Instant),
     changes: Counter,
     ended_versions: Counter,
-    /// By their first rows, files that have lately changed their size, and how often they grew in place.
-    resized: moka::sync::Cache<FileId, u32>,
+    /// [`Catalog::recent_changes`] of each file, by its first row, and whether there ever were any.
+    changing: moka::sync::Cache<FileId, u32>,
+    has_changing: AtomicBool,
     resized_files: Counter,
     /// When any directory last lost rights.
     last_narrowed: AtomicU64,
@@ -148,8 +151,9 @@ impl Catalog {
             clock: (started, Instant::now()),
             changes: Counter::default(),
             ended_versions: Counter::default(),
-            resized: (moka::sync::Cache::builder().max_capacity(RESIZED_FILES))
-                .time_to_live(RESIZED_FOR)
+            has_changing: AtomicBool::new(false),
+            changing: (moka::sync::Cache::builder().max_capacity(CHANGING_FILES))
+                .time_to_live(CHANGING_FOR)
                 .build(),
             resized_files: Counter::default(),
             last_narrowed: AtomicU64::new(NEVER),
@@ -267,10 +271,23 @@ impl Catalog {
         self.resized_files.get()
     }
 
-    /// How often the file has lately grown in place. None unless it has lately changed its size.
-    pub fn growths(&self, id: FileId) -> Option<u32> {
-        let origin = self.nodes.origin(id);
-        (origin != id).then(|| self.resized.get(&origin))?
+    /// How often the file has lately grown in place, or changed before it had settled. None unless
+    /// it has lately done that or changed its size.
+    pub fn recent_changes(&self, id: FileId) -> Option<u32> {
+        let any = self.has_changing.load(Relaxed);
+        any.then(|| self.changing.get(&self.nodes.origin(id)))?
+    }
+
+    fn note_changes(&self, id: FileId, count: u32) {
+        let total = self.recent_changes(id).unwrap_or(0).saturating_add(count);
+        self.changing.insert(self.nodes.origin(id), total);
+        self.has_changing.store(true, Relaxed);
+    }
+
+    /// Whether the file can still change without its times showing it.
+    pub fn is_unsettled(&self, attrs: &Attrs) -> bool {
+        let directory = self.source.backend().directory();
+        directory.is_some_and(|it| !it.settles_in(attrs, Duration::ZERO).is_zero())
     }
 
     /// Whether, when it was last revalidated, the file could change without its times showing it.

@@ -417,7 +417,11 @@ mod tests {
 
         let id = nodes.add(FileId::ROOT, b"g", Kind::File).unwrap();
         let (number, is_stable) = (9, true);
-        let inode = Some(Inode { number, is_stable });
+        let inode = Some(Inode {
+            number,
+            is_stable,
+            may_be_linked_or_migrated: false,
+        });
         let notes = Notes {
             visible_bytes: Some(3),
             narrowed_at: 4,

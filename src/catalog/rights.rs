@@ -20,6 +20,37 @@ pub struct Caller {
     pub is_operator: bool,
 }
 
+/// What a request says about who made it.
+#[derive(Clone, Copy, Debug)]
+pub struct Requester {
+    pub uid: u32,
+    pub gid: u32,
+    pub thread: u32,
+}
+
+impl Requester {
+    pub const fn root(thread: u32) -> Self {
+        let (uid, gid) = (0, 0);
+        Self { uid, gid, thread }
+    }
+
+    /// A thread that cannot be seen from here has only its primary group.
+    pub fn caller(self) -> Caller {
+        if self.uid == 0 || self.uid == nix::unistd::geteuid().as_raw() {
+            return Caller::operator(self.uid);
+        }
+        let groups = crate::sys::process::status_field(self.thread, "Groups").unwrap_or_default();
+        let groups = groups
+            .split_whitespace()
+            .filter_map(|group| group.parse().ok());
+        Caller {
+            uid: self.uid,
+            groups: groups.chain([self.gid]).collect(),
+            is_operator: false,
+        }
+    }
+}
+
 impl Caller {
     pub fn operator(uid: u32) -> Self {
         Self {
@@ -29,7 +60,7 @@ impl Caller {
         }
     }
 
-    fn may(&self, attrs: &Attrs, wanted: u16) -> bool {
+    pub(super) fn may(&self, attrs: &Attrs, wanted: u16) -> bool {
         let grants = |bits: u16| bits & wanted == wanted;
         if self.uid == attrs.uid {
             return grants(attrs.mode >> 6);

@@ -93,6 +93,12 @@ impl Nodes {
         true
     }
 
+    /// Whether `block`, of the file's `total`, is on record as served.
+    pub fn has_served(&self, id: FileId, block: u32, total: u32) -> bool {
+        self.record(id, total)
+            .is_some_and(|record| record.has(block))
+    }
+
     pub fn is_served(&self, id: FileId) -> bool {
         self.row(id)[ATTRS].load(SeqCst) & SERVED != 0
     }
@@ -117,7 +123,7 @@ impl Nodes {
             let words = self.record(id, total).map_or(&[][..], |record| record.0);
             words.iter().for_each(|word| word.store(0, SeqCst));
             self.row(id)[ATTRS].fetch_and(!SERVED, SeqCst);
-            self.row(id)[PLACE].fetch_and(!LEASED, SeqCst);
+            self.clear_leased(id);
         }
     }
 
@@ -134,6 +140,10 @@ impl Nodes {
     /// Notes that the file may be opened without the source being asked for its size.
     pub fn mark_leased(&self, id: FileId) {
         self.row(id)[PLACE].fetch_or(LEASED, SeqCst);
+    }
+
+    pub(super) fn clear_leased(&self, id: FileId) {
+        self.row(id)[PLACE].fetch_and(!LEASED, SeqCst);
     }
 
     pub fn is_leased(&self, id: FileId) -> bool {

@@ -269,10 +269,12 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        match self
-            .vfs
-            .read(file_id!(self, ino, reply), offset, len, request.pid())
-        {
+        match self.vfs.read(
+            file_id!(self, ino, reply),
+            offset,
+            len,
+            process::requester(request),
+        ) {
             Outcome::Now(data) => send_data(reply, &data),
             Outcome::Later(data) => self.later(request, data, |data| match data {
                 Ok(data) => send_data(reply, &data),
@@ -355,17 +357,14 @@ impl Filesystem for Adapter {
         reply: ReplyIoctl,
     ) {
         let id = file_id!(self, ino, reply);
-        match (
-            self.vfs.catalog.nodes.kind(id),
-            request.uid().zip(request.gid()),
-        ) {
-            (Kind::Directory, Some((uid, gid))) if command == ioctl::REQUEST => {
-                let thread = request.pid();
-                let caller = move || process::caller(uid, gid, thread);
+        match self.vfs.catalog.nodes.kind(id) {
+            Kind::Directory if command == ioctl::REQUEST && request.uid().is_some() => {
+                let requester = process::requester(request);
+                let (uid, caller) = (requester.uid, move || requester.caller());
                 self.control
                     .receive(id, uid, caller, frame, |answer| reply.ioctl(0, &answer));
             }
-            (kind, _) => {
+            kind => {
                 // Python asks each file that it opens whether it is a terminal.
                 if kind == Kind::File {
                     self.vfs.opened(id, request.pid());

@@ -8,7 +8,7 @@ use super::{
     process,
 };
 use crate::{
-    catalog::{Caller, FileId},
+    catalog::FileId,
     source::{Error, Kind, Result},
     vfs::{DirEntry, Entry, Lookup, Vfs},
 };
@@ -23,9 +23,9 @@ impl Adapter {
         is_shown: fn(Kind) -> bool,
         answer: impl FnOnce(std::result::Result<Entry, Errno>) + Send + 'static,
     ) {
-        let (arrived, caller) = (self.vfs.catalog.now(), caller(request));
+        let (arrived, requester) = (self.vfs.catalog.now(), process::requester(request));
         let hold = move |vfs: &Vfs, found: Result<FileId>| {
-            vfs.catalog.recheck_rights(dir, arrived, false, caller)?;
+            vfs.catalog.recheck_rights(dir, arrived, false, requester)?;
             match found? {
                 id if is_shown(vfs.catalog.nodes.kind(id)) => vfs.hold(id, arrived),
                 _ => Err(Error::NotFound),
@@ -60,8 +60,8 @@ impl Adapter {
         if self.vfs.catalog.nodes.kind(dir) != Kind::Directory {
             return answer(Err(Errno::ENOTDIR));
         }
-        let (arrived, caller) = (self.vfs.catalog.now(), caller(request));
-        let check = move |vfs: &Vfs| vfs.catalog.recheck_rights(dir, arrived, true, caller);
+        let (arrived, requester) = (self.vfs.catalog.now(), process::requester(request));
+        let check = move |vfs: &Vfs| vfs.catalog.recheck_rights(dir, arrived, true, requester);
         if self.vfs.can_list(dir, offset) {
             let checked = check(&self.vfs).map_err(|error| errno(&error));
             return answer(checked.map(|()| Listing::Ready(&self.vfs)));
@@ -118,9 +118,4 @@ pub(super) enum Listing<'a> {
     /// The source has not answered yet. The kernel does not repeat a listing that fails, so it is
     /// sent this entry for `.` alone, lets go of the directory, and asks for the rest.
     Waiting(DirEntry<'static>),
-}
-
-fn caller(request: &Request) -> impl FnOnce() -> Caller + Send + use<> {
-    let (uid, gid, thread) = (request.uid(), request.gid(), request.pid());
-    move || process::caller(uid.unwrap_or(u32::MAX), gid.unwrap_or(u32::MAX), thread)
 }

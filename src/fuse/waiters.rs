@@ -153,7 +153,7 @@ impl Waiter {
 
     /// Notes that the request is about to get `ESTALE` as its own outcome.
     pub fn note_stale(&self) {
-        if !process::is_visible(self.thread) {
+        if !crate::sys::process::is_visible(self.thread) {
             self.waiters.state.lock().last_stale = Some(Instant::now());
         }
     }

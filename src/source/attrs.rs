@@ -40,6 +40,9 @@ pub struct Inode {
     pub number: u64,
     /// False on a filesystem that may give an unchanged file another number.
     pub is_stable: bool,
+    /// Whether it is a file with other links, or one on Lustre. Either can move its ctime unseen.
+    #[serde(skip)]
+    pub may_be_linked_or_migrated: bool,
 }
 
 impl Inode {

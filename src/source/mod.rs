@@ -294,7 +294,11 @@ impl Source {
         let directory = self.backend.directory();
         let unsettled = directory.map(|it| it.settles_in(attrs, Duration::ZERO));
         if let Some(wait) = unsettled.filter(|wait| !wait.is_zero()) {
-            sleep(wait).await;
+            // It is held open meanwhile, so that it outlives its name.
+            let _ = tokio::join!(
+                sleep(wait),
+                timeout(wait, self.read_current(path, attrs, 0..0))
+            );
         }
         let mut patience = Patience::new(&self.retrier, Request::Read);
         while !range.is_empty() {

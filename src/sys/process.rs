@@ -113,3 +113,18 @@ pub fn restore_home() {
         unsafe { std::env::set_var("HOME", user.dir) };
     }
 }
+
+/// The kernel gives 0 for a thread in a pid namespace that cannot be seen from here.
+pub fn is_visible(thread: u32) -> bool {
+    thread != 0 && has_own_proc()
+}
+
+pub fn status_field(thread: u32, field: &str) -> Option<String> {
+    is_visible(thread).then_some(())?;
+    let status = std::fs::read(format!("/proc/{thread}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let mut values = status
+        .lines()
+        .filter_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    values.next().map(|value| value.trim().into())
+}

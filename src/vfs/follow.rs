@@ -12,7 +12,7 @@
 use super::{Data, Vfs};
 use crate::{
     cache::{BLOCK_BYTES, blocks_of, bytes_of},
-    catalog::{Binding, Bound, FileId, Served, digest},
+    catalog::{Binding, Bound, FileId, Requester, Served, digest},
     source::{Attrs, CURRENT_BYTES, Error, Result, Version},
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -50,6 +50,7 @@ struct File<'a> {
     id: FileId,
     path: Vec<u8>,
     bound: Bound,
+    reader: Requester,
 }
 
 impl Vfs {
@@ -59,6 +60,7 @@ impl Vfs {
         id: FileId,
         wanted: Range<u64>,
         failed: Binding,
+        reader: Requester,
     ) -> Result<Option<Data>> {
         let (vfs, known) = (
             self.clone(),
@@ -81,6 +83,7 @@ impl Vfs {
                 id,
                 path,
                 bound,
+                reader,
             }
             .read(&mut known, wanted)
             .await;
@@ -119,7 +122,9 @@ impl File<'_> {
             let served = nodes.served(self.id, total).ok_or(Error::Changed)?;
             let size = self.size_in(&now, &served, &digests)?;
             if known.refused.as_ref() == Some(&now.version)
-                || !catalog.may_move(self.id, &self.bound.attrs, &now).await?
+                || !catalog
+                    .may_move(self.id, &self.bound.attrs, &now, Some(self.reader))
+                    .await?
             {
                 return Err(Error::Changed);
             }
@@ -182,9 +187,9 @@ impl File<'_> {
         {
             return Ok(visible);
         }
-        // With nothing to compare, this may be a rewrite, and the reader may have opened the file
-        // afterwards and been told its old size.
-        match served.blocks.is_empty() && self.vfs.catalog.nodes.is_leased(self.id) {
+        // This may be a rewrite, and a reader who was told the old size afterwards would cut it.
+        let catalog = &self.vfs.catalog;
+        match catalog.may_have_been_opened_since(self.id, now.mtime_ns.min(now.ctime_ns)) {
             true => Err(Error::Changed),
             false => Ok(now.size),
         }

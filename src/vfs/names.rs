@@ -96,12 +96,13 @@ impl Vfs {
         let affordable = self.held.load(Relaxed) < HELD_FROM_LISTINGS;
         // Whether it is cached would take too long to find out for each name of a walk.
         let exposure = || match entry.kind {
-            Kind::File if catalog.mirrors_rights() || catalog.growths(id).is_some() => {
+            Kind::File if catalog.mirrors_rights() || catalog.recent_changes(id).is_some() => {
                 self.exposure(id)
             }
             Kind::File if !catalog.nodes.is_served(id) && !catalog.is_frozen() => {
                 Exposure::Uncached
             }
+            Kind::File if !catalog.nodes.is_leased(id) => self.exposure(id),
             _ => Exposure::None,
         };
         let is_given = is_child && is_fresh && affordable && !self.withholds_lease(exposure());

@@ -6,8 +6,11 @@
 //! That takes a request for each open, so it is done for files that are known to change and for
 //! the first few after a pause, but not for a job that goes through a dataset.
 
-use super::Vfs;
-use crate::{catalog::FileId, fetch::Sample};
+use super::{
+    Vfs,
+    read::{LARGE_BYTES, has_served_end},
+};
+use crate::{catalog::FileId, fetch::Sample, source::Kind};
 use parking_lot::Mutex;
 use std::time::Duration;
 use tokio::time::Instant;
@@ -91,28 +94,33 @@ pub(super) enum Exposure {
 impl Vfs {
     pub(super) fn exposure(&self, id: FileId) -> Exposure {
         let catalog = &self.catalog;
-        let sample = (!catalog.is_frozen()).then(|| Sample::of(catalog, id));
-        let Some(sample) = sample.flatten() else {
+        let is_file = !catalog.is_frozen() && catalog.nodes.kind(id) == Kind::File;
+        let Some(bound) = is_file.then(|| catalog.nodes.bound(id)).flatten() else {
             return Exposure::None;
         };
-        // A `chmod` may not show in its times yet, and a descriptor would outlast it.
-        if catalog.mirrors_rights() && catalog.was_unsettled(id, &sample.attrs) {
+        if bound.binding.is_following() || catalog.recent_changes(id).is_some() {
             return Exposure::Changing;
         }
-        let (blocks, is_here) = (sample.blocks(), |index| {
-            self.fetcher.is_here_or_coming(&sample, index)
-        });
-        match catalog.growths(id) {
-            _ if blocks
-                .clone()
-                .take(1)
-                .chain(blocks.skip(1).next_back())
-                .all(is_here) =>
-            {
-                Exposure::None
-            }
-            Some(_) => Exposure::Changing,
-            None => Exposure::Uncached,
+        // A `chmod` may not show in its times yet, and a descriptor would outlast it.
+        let is_exposed = catalog.mirrors_rights() || catalog.is_unsettled(&bound.attrs);
+        if is_exposed && catalog.was_unsettled(id, &bound.attrs) {
+            return Exposure::Changing;
+        }
+        let is_cached = |sample: Sample| {
+            let blocks = sample.blocks();
+            let mut ends = blocks.clone().take(1).chain(blocks.skip(1).next_back());
+            ends.all(|index| self.fetcher.is_here_or_coming(&sample, index))
+        };
+        // One open that did not ask would make an append fail the reader who is part way through.
+        let is_being_read = bound.attrs.size < LARGE_BYTES
+            && bound.attrs.inode.is_some()
+            && catalog.nodes.is_served(id)
+            && !catalog.nodes.is_leased(id)
+            && !has_served_end(&catalog.nodes, id, bound.visible_bytes());
+        match Sample::bound(catalog, id, bound).is_none_or(is_cached) {
+            true => Exposure::None,
+            false if is_being_read => Exposure::Changing,
+            false => Exposure::Uncached,
         }
     }
 

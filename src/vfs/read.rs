@@ -5,7 +5,7 @@
 use super::Vfs;
 use crate::{
     cache::{BLOCK_BYTES, Block, blocks_of, bytes_of},
-    catalog::{Binding, FileId},
+    catalog::{Binding, FileId, KEEPS_CHANGING, Nodes, Requester},
     fetch::{Sample, Tier},
     prefetch::Read,
     source::{Error, Result},
@@ -19,8 +19,8 @@ use tokio::time::Instant;
 /// A file may change again while it is moved to its new version, but not for ever.
 const MAX_VERSIONS: usize = 6;
 const MISSED_PAUSE: Duration = Duration::from_millis(100);
-/// A file that has grown in place this often is not waited for to settle.
-const GROWING: u32 = 2;
+/// A file of this size, which is not read in one go, has its end read with its first miss.
+pub(super) const LARGE_BYTES: u64 = 4 << 20;
 /// Readers in a process namespace that the daemon cannot see all have thread 0. They are spread
 /// over this many, by file, which is enough for plans to follow them.
 const UNSEEN_THREADS: u32 = 32;
@@ -143,28 +143,28 @@ impl Drop for Waiting<'_> {
 }
 
 impl Vfs {
-    pub fn read(self: &Arc<Self>, id: FileId, offset: u64, len: u32, thread: u32) -> Outcome {
-        self.read_version(id, offset..offset.saturating_add(len.into()), thread, 1)
+    pub fn read(self: &Arc<Self>, id: FileId, offset: u64, len: u32, reader: Requester) -> Outcome {
+        self.read_version(id, offset..offset.saturating_add(len.into()), reader, 1)
     }
 
     fn read_version(
         self: &Arc<Self>,
         id: FileId,
         wanted: Range<u64>,
-        thread: u32,
+        reader: Requester,
         version: usize,
     ) -> Outcome {
         let Some(bound) = self.catalog.nodes.bound(id) else {
             return failed("not a file");
         };
         if bound.binding.is_following() {
-            return self.read_changed(id, wanted, thread, version, bound.binding);
+            return self.read_changed(id, wanted, reader, version, bound.binding);
         }
         let Some(sample) = Sample::bound(&self.catalog, id, bound) else {
             return failed("not a file, or larger than 512 TiB");
         };
-        if version == 1 && self.is_growing(&sample) {
-            return self.read_changed(id, wanted, thread, version, sample.binding);
+        if self.keeps_changing(&sample) {
+            return self.read_changed(id, wanted, reader, version, sample.binding);
         }
         let (size, visible) = (sample.attrs.size, sample.visible_bytes);
         let bytes = wanted.start.min(visible)..wanted.end.min(visible);
@@ -180,7 +180,7 @@ impl Vfs {
             Some(block)
         });
         let blocks: Vec<Option<Block>> = cached.collect();
-        let mut read = self.describe(id, bytes.clone(), size, thread);
+        let mut read = self.describe(id, bytes.clone(), size, reader.thread);
         if blocks.iter().all(Option::is_some)
             && self.mark_served(&sample, &bytes, blocks.iter().flatten())
         {
@@ -196,6 +196,7 @@ impl Vfs {
         (read.fetched_bytes, read.waits_for_source) =
             (demand.fetched_bytes, demand.waits_for_source);
         self.prefetcher.note(read);
+        self.record_end(&sample);
         let (vfs, start) = (self.clone(), Instant::now());
         let later = async move {
             let waiting = demand
@@ -210,7 +211,7 @@ impl Vfs {
                     Ok(Data::cached(blocks, bytes))
                 }
                 Ok(_) | Err(Error::NotFound | Error::Changed) => {
-                    let again = vfs.read_changed(id, wanted, thread, version, sample.binding);
+                    let again = vfs.read_changed(id, wanted, reader, version, sample.binding);
                     again.finish().await
                 }
                 Err(error) => Err(vfs.note_failure(id, error)),
@@ -224,7 +225,7 @@ impl Vfs {
         self: &Arc<Self>,
         id: FileId,
         wanted: Range<u64>,
-        thread: u32,
+        reader: Requester,
         version: usize,
         failed: Binding,
     ) -> Outcome {
@@ -232,7 +233,7 @@ impl Vfs {
         let later = async move {
             let waiting = Waiting::since(&vfs.reads, id, Instant::now());
             let followed = match vfs.catalog.source.backend().directory() {
-                Some(_) => vfs.follow(id, wanted.clone(), failed).await,
+                Some(_) => vfs.follow(id, wanted.clone(), failed, reader).await,
                 None => vfs.may_read_again(id, failed, version).await.map(|()| None),
             };
             drop(waiting);
@@ -242,7 +243,7 @@ impl Vfs {
                     Ok(data)
                 }
                 Ok(None) if version < MAX_VERSIONS => {
-                    let again = vfs.read_version(id, wanted, thread, version + 1);
+                    let again = vfs.read_version(id, wanted, reader, version + 1);
                     again.finish().await
                 }
                 Ok(None) => Err(vfs.note_failure(id, Error::Changed)),
@@ -266,10 +267,34 @@ impl Vfs {
         Ok(())
     }
 
-    fn is_growing(&self, sample: &Sample) -> bool {
-        let directory = self.catalog.source.backend().directory();
-        self.catalog.growths(sample.id) >= Some(GROWING)
-            && directory.is_some_and(|it| !it.settles_in(&sample.attrs, Duration::ZERO).is_zero())
+    /// Whether it is of no use to wait for the file to settle.
+    fn keeps_changing(&self, sample: &Sample) -> bool {
+        self.catalog.recent_changes(sample.id) >= Some(KEEPS_CHANGING)
+            && self.catalog.is_unsettled(&sample.attrs)
+    }
+
+    /// Records the last block of a directory source's large file as served. Where a reader may have
+    /// been told an old size, only that block can tell an append from a longer rewrite.
+    fn record_end(self: &Arc<Self>, sample: &Sample) {
+        let (nodes, visible) = (&self.catalog.nodes, sample.visible_bytes);
+        let total = blocks_of(0..visible).end;
+        if visible < LARGE_BYTES
+            || self.catalog.source.backend().directory().is_none()
+            || self.catalog.is_frozen()
+            || has_served_end(nodes, sample.id, visible)
+            || self.fetcher.is_in_flight(&sample.key.block(total - 1))
+        {
+            return;
+        }
+        let cached = self.fetcher.cached(sample, total - 1, true);
+        let last = vec![cached.map(|(block, _)| block)];
+        let demand = self.fetcher.demand(sample, total - 1, last);
+        let (vfs, sample) = (self.clone(), sample.clone());
+        self.runtime.spawn(async move {
+            if let Ok(blocks) = demand.blocks.await {
+                vfs.mark_served(&sample, &(visible - 1..visible), blocks.iter());
+            }
+        });
     }
 
     /// Notes that the `blocks` that hold `bytes` are about to be served. False if the file has
@@ -322,4 +347,9 @@ impl Vfs {
 
 fn failed(why: &str) -> Outcome {
     Outcome::Later(std::future::ready(Err(Error::Failed(why.into()))).boxed())
+}
+
+pub(super) fn has_served_end(nodes: &Nodes, id: FileId, visible_bytes: u64) -> bool {
+    let total = blocks_of(0..visible_bytes).end;
+    total > 0 && nodes.has_served(id, total - 1, total)
 }

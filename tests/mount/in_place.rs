@@ -130,6 +130,27 @@ fn a_reader_and_a_map_survive_chmod_chown_links_appends_and_renames() {
 }
 
 #[test]
+fn a_listing_after_an_append_does_not_fail_the_reader() {
+    for size in [3 * MIB, SIZE] {
+        let (scene, bytes) = (Scene::new(&[]), noise(8, size - 77));
+        fs::write(&scene.path, &bytes).unwrap();
+        let file = scene.open();
+        assert!(page(&file, 0).is_some());
+        append(&scene.path, &[7; 4096]);
+        for _ in 0..40 {
+            succeed(
+                std::process::Command::new("ls")
+                    .arg("-l")
+                    .arg(&scene.mount.root),
+            );
+        }
+        let mut read = vec![0; bytes.len()];
+        file.read_exact_at(&mut read, 0).unwrap();
+        assert!(read == bytes);
+    }
+}
+
+#[test]
 fn a_file_that_is_being_read_outlives_its_name() {
     let scene = Scene::new(&[]);
     let file = scene.open();
@@ -200,7 +221,10 @@ fn a_file_that_keeps_growing_can_always_be_opened_and_read() {
     let source = tempfile::tempdir().unwrap();
     let (path, whole) = (source.path().join("log"), noise(2, 64 * MIB));
     fs::write(&path, &whole[..5 * MIB as usize]).unwrap();
-    let (mount, stop) = (Mount::directory(source.path(), &[]), AtomicBool::new(false));
+    let (mount, stop) = (
+        &Mount::directory(source.path(), &[]),
+        AtomicBool::new(false),
+    );
     thread::scope(|scope| {
         scope.spawn(|| {
             let lines = whole[5 * MIB as usize..].chunks(100);
@@ -209,16 +233,70 @@ fn a_file_that_keeps_growing_can_always_be_opened_and_read() {
                 thread::sleep(Duration::from_micros(200));
             }
         });
-        let reads = (0..12).map(|_| {
+        let read = move || {
             let size = fs::metadata(mount.path("log"))?.len();
             Ok::<_, std::io::Error>((size, fs::read(mount.path("log"))?))
-        });
-        let reads: Vec<_> = reads.collect();
+        };
+        let readers =
+            [(); 4].map(|()| scope.spawn(move || (0..6).map(|_| read()).collect::<Vec<_>>()));
+        let reads = readers.map(|reader| reader.join().unwrap());
         stop.store(true, Relaxed);
-        for (size, bytes) in reads.into_iter().map(Result::unwrap) {
+        for (size, bytes) in reads.into_iter().flatten().map(Result::unwrap) {
             assert!(bytes.len() as u64 >= size && whole.starts_with(&bytes));
         }
     });
+}
+
+#[test]
+fn a_file_that_is_replaced_more_often_than_it_settles_is_read_all_the_same() {
+    let disk = Disk::with_whole_seconds();
+    let replace = |round: u32| {
+        fs::write(disk.path("next"), format!("{round:05}").repeat(20)).unwrap();
+        fs::rename(disk.path("next"), disk.path("status")).unwrap();
+    };
+    replace(0);
+    let (mount, stop) = (Mount::directory(&disk.point, &[]), AtomicBool::new(false));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for round in (1..).take_while(|_| !stop.load(Relaxed)) {
+                replace(round);
+                thread::sleep(Duration::from_millis(200));
+            }
+        });
+        let reads: Vec<_> = (0..20).map(|_| fs::read(mount.path("status"))).collect();
+        stop.store(true, Relaxed);
+        for bytes in reads.into_iter().map(Result::unwrap) {
+            assert_eq!(bytes, bytes[..5].repeat(20));
+        }
+    });
+}
+
+#[test]
+fn in_the_middle_of_a_job_an_append_is_survived_and_a_longer_rewrite_is_never_cut() {
+    for is_append in [true, false] {
+        let scene = Scene::new(&[]);
+        let others = (0..1100).map(|index| index.to_string());
+        others
+            .clone()
+            .for_each(|name| fs::write(scene.path.with_file_name(name), "x").unwrap());
+        scene.mount.read("1099");
+        others.for_each(|name| assert!(scene.mount.path(name).exists()));
+        scene.expect(&scene.open(), 0);
+        wait_until("what the read began has ended", || {
+            let fetched = || scene.mount.stat("/source/fetched_bytes");
+            fetched() == fetched()
+        });
+        if !is_append {
+            overwrite_unseen(&scene.path, 12 * MIB, &noise(9, 12 * MIB));
+        }
+        append(&scene.path, &[7; 5000]);
+        let file = scene.open();
+        let mut bytes = vec![0; file.metadata().unwrap().len() as usize];
+        match file.read_exact_at(&mut bytes, 0) {
+            Ok(()) => assert!(bytes == scene.bytes || bytes == fs::read(&scene.path).unwrap()),
+            Err(error) => assert!(!is_append, "{error}"),
+        }
+    }
 }
 
 #[test]
@@ -324,7 +402,7 @@ fn a_snapshot_survives_what_moves_only_the_ctime_but_not_a_rewrite() {
         |name| source.path().join(name),
         home.path().join("snapshot"),
     );
-    for name in ["chmod", "link", "rewritten", "replaced"] {
+    for name in ["chmod", "link", "rewritten", "replaced", "unseen"] {
         fs::write(path(name), "first").unwrap();
     }
     let mut take = crate::harness::aicache();
@@ -337,6 +415,7 @@ fn a_snapshot_survives_what_moves_only_the_ctime_but_not_a_rewrite() {
     HARMLESS[0](&path("chmod"));
     HARMLESS[2](&path("link"));
     fs::write(path("rewritten"), "other").unwrap();
+    overwrite_unseen(&path("unseen"), 0, b"other");
     fs::write(path("new"), "other").unwrap();
     let modified = path("replaced").metadata().unwrap().modified().unwrap();
     File::open(path("new"))
@@ -346,9 +425,9 @@ fn a_snapshot_survives_what_moves_only_the_ctime_but_not_a_rewrite() {
     fs::rename(path("new"), path("replaced")).unwrap();
     let mount = Mount::directory(source.path(), &["--snapshot", snapshot.to_str().unwrap()]);
     assert!(mount.read("chmod") == b"first" && mount.read("link") == b"first");
-    assert!(
-        fs::read(mount.path("rewritten")).is_err() && fs::read(mount.path("replaced")).is_err()
-    );
+    for name in ["rewritten", "replaced", "unseen"] {
+        assert!(fs::read(mount.path(name)).is_err(), "{name}");
+    }
 }
 
 #[test]

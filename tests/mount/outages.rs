@@ -263,15 +263,22 @@ fn a_source_that_is_mounted_only_later_is_found() {
 }
 
 #[test]
-fn a_bind_mount_that_is_taken_away_is_no_empty_source_either() {
-    let home = tempfile::tempdir().unwrap();
+fn a_bind_mount_or_a_mount_within_the_source_that_is_taken_away_is_not_empty_either() {
     let script = r#"
-        mkdir real source mount && echo bytes >real/file && mount --bind real source
         trap '"$AICACHE" umount --lazy mount' EXIT
+        echo bytes >source/d/file
         "$AICACHE" mount source mount --cache-dir cache --ram-size 8MiB --cache-size 8MiB --metadata-ttl 0s
-        "$AICACHE" warm mount && umount -l source
-        [ "$(cat mount/file)" = bytes ] && [ "$(ls mount)" = file ]
+        "$AICACHE" warm mount && umount -l $point
+        [ "$(cat mount/d/file)" = bytes ]
+        [ "$(ls mount/d)" = file ]
         "$AICACHE" stats mount --json | grep -E '"reachable": ?false'
     "#;
-    succeed(&mut isolated_shell(home.path(), script));
+    for setup in [
+        "point=source; mount --bind real $point",
+        "point=source/d; mkdir $point; mount -t tmpfs none $point",
+    ] {
+        let home = tempfile::tempdir().unwrap();
+        let script = format!("mkdir -p real/d source mount; {setup}; {script}");
+        succeed(&mut isolated_shell(home.path(), &script));
+    }
 }

@@ -434,3 +434,25 @@ fn saved_names_are_shown_to_others_in_an_outage_only_if_they_have_their_acls() {
         });
     }
 }
+
+#[test]
+fn a_rewrite_that_looks_like_a_chmod_is_not_read_through_a_directory_that_was_closed() {
+    let (site, user) = (Site::new("60s"), USERS[0]);
+    // So many names in a row are a job's, and the last ones are opened without asking the source.
+    let names: Vec<_> = (0..1100).map(|index| format!("a/{index}")).collect();
+    names.iter().for_each(|name| site.write(name, "public"));
+    site.mount_for_all();
+    site.write("x", "settled");
+    assert_eq!(site.read(user, "x").unwrap(), "settled");
+    names
+        .iter()
+        .for_each(|name| assert!(site.mount.path(name).exists()));
+    let (secret, owned) = (site.root.join("a/1099"), site.root.join("a/1098"));
+    let modified = secret.metadata().unwrap().modified().unwrap();
+    chmod(&site.root.join("a"), 0o700);
+    site.write(&secret, "secret");
+    File::open(secret).unwrap().set_modified(modified).unwrap();
+    chmod(&owned, 0o600);
+    assert!(site.read(user, "a/1099").is_err());
+    assert!(site.mount.read("a/1098").starts_with(b"public"));
+}

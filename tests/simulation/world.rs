@@ -299,7 +299,12 @@ impl World {
             let end = bytes.end.min(start + READ_BYTES);
             let data = self
                 .vfs
-                .read(id, start, (end - start) as u32, thread)
+                .read(
+                    id,
+                    start,
+                    (end - start) as u32,
+                    aicache::catalog::Requester::root(thread),
+                )
                 .finish()
                 .await
                 .unwrap();

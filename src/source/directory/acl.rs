@@ -24,7 +24,10 @@ pub fn mirror(file: &OwnedFd, attrs: &mut Attrs) -> Result<()> {
         Ok((posix, nfs4)) if nfs4.is_empty() || mode_suffices(&nfs4, attrs.mode) == Some(true) => {
             attrs.extra = posix;
         }
-        Err(error) if error.is_transient() => return Err(error),
+        // Some FUSE filesystems answer every such question with `EIO`.
+        Err(error) if error.is_transient() && attrs.inode.is_none_or(|it| it.is_stable) => {
+            return Err(Error::Unavailable(format!("cannot read an ACL: {error}")));
+        }
         _ => withhold(attrs, GROUP | OTHERS),
     }
     Ok(())
@@ -38,6 +41,8 @@ pub fn mirror_ancestors(root: &Path, attrs: &mut Attrs, sync: AtFlags) -> Result
     for path in root.ancestors().skip(1) {
         let directory = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         let mut above = Status::of(&directory, sync)?.attrs;
+        // It may lie on the same filesystem.
+        above.inode = attrs.inode;
         mirror(&directory, &mut above)?;
         restrict_to(&above, attrs, nix::unistd::geteuid().as_raw());
     }

@@ -11,7 +11,7 @@ use crate::{
 };
 use parking_lot::Mutex;
 use rustix::{
-    fs::{AtFlags, Mode, OFlags, ResolveFlags, openat, openat2},
+    fs::{AtFlags, Dir, DirEntry, Mode, OFlags, ResolveFlags, openat, openat2},
     io::Errno,
 };
 use std::{
@@ -25,6 +25,7 @@ use tokio::sync::watch;
 const STEP: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 /// While the source is in use, the root's path is opened again this often.
 const REOPEN_AFTER: Duration = Duration::from_secs(1);
+const MAX_MOUNT_POINTS: usize = 256;
 
 pub struct Root {
     path: PathBuf,
@@ -40,6 +41,8 @@ struct State {
     filesystem: Option<Filesystem>,
     /// The root as it was when it last had entries, until it is first opened.
     expected: Option<Attrs>,
+    /// The topmost directories beneath the root that were seen on another filesystem.
+    mount_points: Vec<Vec<u8>>,
 }
 
 #[derive(Clone, Copy)]
@@ -51,6 +54,7 @@ struct Filesystem {
     depth: usize,
     has_stable_numbers: bool,
     is_local: bool,
+    is_lustre: bool,
 }
 
 impl Root {
@@ -102,8 +106,43 @@ impl Root {
         self.state.lock().filesystem.is_some_and(|it| it.is_local)
     }
 
+    pub fn is_lustre(&self) -> bool {
+        self.state.lock().filesystem.is_some_and(|it| it.is_lustre)
+    }
+
+    pub fn note_directory(&self, path: &[u8], device: u64) {
+        let mut state = self.state.lock();
+        if state.filesystem.is_some_and(|it| it.device != device)
+            && !path.is_empty()
+            && state.mount_point_of(path).is_none()
+            && state.mount_points.len() < MAX_MOUNT_POINTS
+        {
+            state.mount_points.push(path.into());
+        }
+    }
+
     /// Opens `path` itself, even if it is a symlink, which only `O_PATH` can do.
     pub fn open(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
+        let opened = self.open_beneath(path, flags);
+        let point = self.state.lock().mount_point_of(path).map(<[_]>::to_vec);
+        let is_suspect = |point: &Vec<u8>| point == path || matches!(opened, Err(Error::NotFound));
+        match point.filter(is_suspect) {
+            Some(point) if self.is_bare(&point) => Err(not_mounted()),
+            _ => opened,
+        }
+    }
+
+    /// Whether nothing is mounted on `point` and it is empty. Opening it brings an automount back.
+    fn is_bare(&self, point: &[u8]) -> bool {
+        let Ok(directory) = self.open_beneath(point, OFlags::DIRECTORY) else {
+            return false;
+        };
+        let device = Status::of(&directory, AtFlags::STATX_DONT_SYNC).map(|it| it.device);
+        let is_on_root = device.ok() == self.state.lock().filesystem.map(|it| it.device);
+        is_on_root && is_empty(directory)
+    }
+
+    fn open_beneath(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
         check_path(path)?;
         let root = self.descriptor(path.is_empty())?;
         let path = if path.is_empty() { b"." } else { path };
@@ -145,7 +184,7 @@ impl Root {
             return Ok(opened.into());
         }
         let filesystem = self.filesystem(&status);
-        let is_empty = || std::fs::read_dir(&self.path).is_ok_and(|mut it| it.next().is_none());
+        let is_empty = || openat(&opened, ".", OFlags::CLOEXEC, Mode::empty()).is_ok_and(is_empty);
         let is_mount_point = filesystem.depth == self.path.components().count();
         let is_unmounted = match (before, expected) {
             (Some(before), _) => filesystem.depth < before.depth,
@@ -155,7 +194,7 @@ impl Root {
             (None, None) => false,
         };
         if is_unmounted {
-            return Err(Error::Unavailable("its filesystem is not mounted".into()));
+            return Err(not_mounted());
         }
         let replaced = self.state.lock().filesystem.replace(filesystem);
         if replaced.is_some_and(|it| it.device != filesystem.device) {
@@ -174,8 +213,28 @@ impl Root {
             depth: mount.map_or(0, |mount| mount.point.components().count()),
             has_stable_numbers: !mount.is_some_and(|mount| mount.may_renumber()),
             is_local: mount.is_some_and(|mount| !mount.is_remote()),
+            is_lustre: mount.is_some_and(|mount| mount.fstype == "lustre"),
         }
     }
+}
+
+impl State {
+    fn mount_point_of(&self, path: &[u8]) -> Option<&[u8]> {
+        let holds = |point: &&[u8]| {
+            let rest = path.strip_prefix(*point);
+            rest.is_some_and(|rest| rest.first().is_none_or(|&next| next == b'/'))
+        };
+        self.mount_points.iter().map(Vec::as_slice).find(holds)
+    }
+}
+
+fn is_empty(directory: OwnedFd) -> bool {
+    let is_dot = |entry: DirEntry| matches!(entry.file_name().to_bytes(), b"." | b"..");
+    Dir::new(directory).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(is_dot)))
+}
+
+fn not_mounted() -> Error {
+    Error::Unavailable("its filesystem is not mounted".into())
 }
 
 fn walk(root: &OwnedFd, path: &[u8], flags: OFlags) -> rustix::io::Result<OwnedFd> {

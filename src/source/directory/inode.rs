@@ -14,7 +14,7 @@ pub const FROM_SERVER: AtFlags = AtFlags::STATX_FORCE_SYNC;
 pub struct Status {
     pub attrs: Attrs,
     pub device: u64,
-    is_unlinked: bool,
+    links: u32,
 }
 
 impl Status {
@@ -26,10 +26,10 @@ impl Status {
                 .saturating_add(nanos.into())
         };
         let flags = AtFlags::EMPTY_PATH | sync;
-        let (attrs, number, mode, device, is_unlinked);
+        let (attrs, number, mode, device, links);
         match statx(file, "", flags, StatxFlags::BASIC_STATS) {
             Ok(s) => {
-                (number, mode, is_unlinked) = (s.stx_ino, s.stx_mode.into(), s.stx_nlink == 0);
+                (number, mode, links) = (s.stx_ino, s.stx_mode.into(), s.stx_nlink);
                 device = makedev(s.stx_dev_major, s.stx_dev_minor);
                 attrs = Attrs {
                     size: s.stx_size,
@@ -42,7 +42,7 @@ impl Status {
             }
             Err(Errno::NOSYS) => {
                 let s = fstat(file)?;
-                (number, mode, is_unlinked) = (s.st_ino, s.st_mode, s.st_nlink == 0);
+                (number, mode, links) = (s.st_ino, s.st_mode, s.st_nlink as u32);
                 device = s.st_dev;
                 attrs = Attrs {
                     size: s.st_size as u64,
@@ -55,8 +55,11 @@ impl Status {
             }
             Err(errno) => return Err(errno.into()),
         }
-        let is_stable = true;
-        let inode = Inode { number, is_stable };
+        let inode = Inode {
+            number,
+            is_stable: true,
+            may_be_linked_or_migrated: false,
+        };
         let attrs = Attrs {
             kind: kind(FileType::from_raw_mode(mode)).ok_or(Error::NotFound)?,
             mode: (mode & 0o7777) as u16,
@@ -67,7 +70,7 @@ impl Status {
         Ok(Self {
             attrs,
             device,
-            is_unlinked,
+            links,
         })
     }
 
@@ -76,6 +79,8 @@ impl Status {
         let mut attrs = self.attrs;
         if let Some(inode) = &mut attrs.inode {
             inode.is_stable = root.has_stable_numbers(self.device);
+            inode.may_be_linked_or_migrated =
+                attrs.kind == Kind::File && (self.links > 1 || root.is_lustre());
         }
         if attrs.kind == Kind::Symlink {
             attrs.extra = readlinkat(file, "", Vec::new())?.into_bytes();
@@ -98,10 +103,13 @@ pub fn kind(file_type: FileType) -> Option<Kind> {
 pub fn attrs(root: &Root, path: &[u8], with_acls: bool, sync: AtFlags) -> Result<Attrs> {
     let mut file = root.open(path, OFlags::PATH)?;
     let mut status = Status::of(&file, sync)?;
-    if status.is_unlinked {
+    if status.links == 0 {
         // An NFS client had the name cached for a file since replaced. It now knows, and asks again.
         file = root.open(path, OFlags::PATH)?;
         status = Status::of(&file, sync)?;
+    }
+    if status.attrs.kind == Kind::Directory {
+        root.note_directory(path, status.device);
     }
     let mut attrs = status.complete(root, &file, with_acls)?;
     if with_acls && path.is_empty() {

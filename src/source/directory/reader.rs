@@ -202,8 +202,12 @@ impl Reader {
         };
         let key = self.key(path.into(), wanted.version.clone());
         let in_parts = range != (0..wanted.size);
-        if in_parts && let Some(held) = self.held.get(&key) {
+        if let Some(held) = self.held.get(&key) {
             match read(&held) {
+                Ok(bytes) if !in_parts => {
+                    *to_close = self.held.remove(&key);
+                    return Ok(bytes);
+                }
                 Ok(bytes) => return Ok(bytes),
                 // It stays open for `read_current`, unless the path still leads to the version.
                 Err(Error::Changed) => {}
