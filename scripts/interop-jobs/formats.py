@@ -1,4 +1,4 @@
-"""The recipes of docs/training.md, one for each format: formats.py RECIPE ROOT TRACES."""
+"""A job for each format, with `attach` or `plan` where it helps: formats.py RECIPE ROOT TRACES."""
 
 from __future__ import annotations
 
