@@ -7,6 +7,7 @@ mod directory;
 mod faults;
 mod front;
 mod listings;
+mod profiles;
 mod reaching;
 mod refusals;
 mod responses;

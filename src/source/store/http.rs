@@ -171,6 +171,13 @@ pub fn endpoint(text: &str) -> Result<String> {
     })
 }
 
+/// Whether the host in `url` has an address, if that is known within `patience`.
+pub async fn resolves(url: &str, patience: Duration) -> Option<bool> {
+    let host = url.parse::<Uri>().ok()?.host()?.parse().ok()?;
+    let lookup = tower_service::Service::call(&mut Resolver::default(), host);
+    Some(tokio::time::timeout(patience, lookup).await.ok()?.is_ok())
+}
+
 pub fn unavailable(error: &dyn std::error::Error) -> Error {
     Error::Unavailable(describe(error))
 }

@@ -4,13 +4,14 @@
 //! bucket in the host name or shows that this host's clock is wrong corrects all later requests.
 
 mod address;
+mod files;
 mod settings;
 
 use super::{
     client::{Call, Service},
     credentials::{Credentials, variable},
     dialect::{self, Dialect},
-    http::describe,
+    http::{describe, resolves},
     refusal::Refusal,
 };
 use crate::source::{Access, Error, Result};
@@ -34,12 +35,13 @@ use settings::{Settings, load_credentials};
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 const CUSTOMER_KEY_VARIABLE: &str = "AICACHE_SSE_CUSTOMER_KEY";
 /// A server's `Date` is not exact, and it allows signatures a difference of several minutes.
 const NEGLIGIBLE_SKEW: TimeDelta = TimeDelta::minutes(1);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct S3 {
     bucket: String,
@@ -58,8 +60,16 @@ pub struct S3 {
 
 impl S3 {
     pub async fn new(bucket: &str, access: &Access) -> Result<Self> {
-        let settings = Settings::load(access).await?;
-        let address = Address::resolve(bucket, &settings)?;
+        let mut settings = Settings::load(access).await?;
+        let mut address = Address::resolve(bucket, &settings)?;
+        // The profile's style may be meant for another store, and this one has no such host names.
+        if let (Some(false), Some(endpoint)) = (settings.path_style, &settings.endpoint)
+            && resolves(&address.url, LOOKUP_TIMEOUT).await == Some(false)
+            && resolves(endpoint, LOOKUP_TIMEOUT).await == Some(true)
+        {
+            settings.path_style = Some(true);
+            address = Address::resolve(bucket, &settings)?;
+        }
         let (profile, region) = (access.profile.clone(), settings.region.clone());
         let load = move || load_credentials(profile.clone(), region.clone());
         Ok(Self {
