@@ -20,6 +20,11 @@ impl Buffers {
         Share(permit.expect("the semaphore is never closed"))
     }
 
+    /// Whether nothing is left, as is so whenever somebody waits for a share.
+    pub fn is_exhausted(&self) -> bool {
+        self.0.available_permits() == 0
+    }
+
     pub fn try_share(&self, bytes: u64) -> Option<Share> {
         self.0
             .clone()

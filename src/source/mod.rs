@@ -79,7 +79,7 @@ const BUFFER_BYTES: usize = 32 << 20;
 
 pub const CURRENT_BYTES: u64 = directory::CHUNK_BYTES;
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Where a page of a listing starts.
 #[derive(Clone, Debug)]
@@ -174,6 +174,7 @@ pub struct Source {
     backend: Arc<dyn Backend>,
     retrier: Arc<Retrier>,
     shared: Option<shared::Shared>,
+    failed_listings: scan::Failures,
 }
 
 impl Source {
@@ -183,6 +184,7 @@ impl Source {
             backend,
             retrier,
             shared: None,
+            failed_listings: scan::Failures::default(),
         }
     }
 
@@ -239,12 +241,14 @@ impl Source {
 
     /// The whole directory, sorted.
     pub async fn list(&self, dir: &[u8]) -> Result<Listing> {
-        scan::whole(&self.backend, &self.retrier, dir).await
+        let listing = scan::whole(&self.backend, &self.retrier, dir).await;
+        listing.inspect_err(|error| self.failed_listings.note(dir, error))
     }
 
     /// The whole directory, sorted, if one request lists it.
     pub async fn list_if_small(&self, dir: &[u8]) -> Result<Option<Listing>> {
-        scan::one_page(&*self.backend, &self.retrier, dir).await
+        let listing = scan::one_page(&*self.backend, &self.retrier, dir).await;
+        listing.inspect_err(|error| self.failed_listings.note(dir, error))
     }
 
     pub async fn stat(&self, path: &[u8]) -> Result<Attrs> {

@@ -17,6 +17,7 @@ const MAX_NAMES: usize = 50_000_000;
 /// Stops a server that never ends a listing, even of empty pages.
 const MAX_PAGES: usize = 1_000_000;
 const MAX_RUNS: usize = 32;
+const MAX_FAILURES_LOGGED: usize = 1000;
 const MAX_SKIPPED_LOGGED: usize = 100;
 const MAX_SKIPPED_COUNTED: usize = 100_000;
 
@@ -299,6 +300,21 @@ fn splits_earned(full_pages: u64) -> u64 {
 
 fn hash(value: impl std::hash::Hash) -> u64 {
     foldhash::quality::FixedState::default().hash_one(value)
+}
+
+/// The listings that have failed for good. A reader sees only `EIO`, so each cause is logged once.
+#[derive(Default)]
+pub struct Failures(Mutex<HashSet<u64>>);
+
+impl Failures {
+    pub fn note(&self, dir: &[u8], error: &Error) {
+        let Error::Failed(cause) = error else { return };
+        let mut seen = self.0.lock();
+        if seen.len() < MAX_FAILURES_LOGGED && seen.insert(hash((dir, cause))) {
+            drop(seen);
+            tracing::warn!("cannot list {:?}: {cause}", String::from_utf8_lossy(dir));
+        }
+    }
 }
 
 /// The names that cannot be shown. Each is counted and logged once, however often it is listed.

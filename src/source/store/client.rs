@@ -30,7 +30,7 @@ const IN_PATH: &AsciiSet = &IN_QUERY.remove(b'/');
 const MAX_REFUSAL_BYTES: usize = 64 << 10;
 /// How often one call may be redirected or corrected by the server.
 const MAX_DETOURS: usize = 8;
-/// How long a denial must last before it is believed.
+/// How long a denial or a flawed response must last before it is believed.
 const DENIAL_GRACE: Duration = Duration::from_secs(5);
 const USER_AGENT: &str = concat!("aicache/", env!("CARGO_PKG_VERSION"));
 
@@ -192,18 +192,28 @@ impl Client {
         for _ in 0..=MAX_DETOURS {
             let adaptations = *self.adaptations.lock();
             let bucket = self.service.url();
-            let (url, is_signed) = match redirect.take() {
+            let (url, is_signed, origin) = match redirect.take() {
                 Some(Redirect {
                     url,
                     takes_credentials,
-                }) => (url, takes_credentials),
-                None => (call.url(&bucket), true),
+                    origin,
+                }) => (url, takes_credentials, Some(origin)),
+                None => (call.url(&bucket), true, None),
             };
             let mut request = call.request(&url)?;
             if is_signed {
                 self.service.sign(&mut request, call).await?;
             }
-            let response = self.http.send(request).await?;
+            let response =
+                self.http
+                    .send(request)
+                    .await
+                    .map_err(|error| match (error, &origin) {
+                        (Error::Unavailable(cause), Some(origin)) => Error::Unavailable(format!(
+                            "the server redirects to {origin}, which cannot be reached: {cause}"
+                        )),
+                        (error, _) => error,
+                    })?;
             if response.status().is_success() {
                 self.denials.succeeded(call.action, call.subject());
                 return Ok(response);
@@ -228,10 +238,10 @@ impl Client {
             {
                 reloaded = true;
             } else if is_signed {
-                return Err(self.judge(call, &refusal, self.advice));
+                return Err(self.judge(call, &refusal, refusal.error(self.advice)));
             } else {
-                let advice = "the server redirected to a URL that gets no credentials";
-                return Err(self.judge(call, &refusal, advice));
+                let error = refusal.error_elsewhere(&origin.unwrap_or_default());
+                return Err(self.judge(call, &refusal, error));
             }
         }
         Err(Error::Failed(format!(
@@ -248,12 +258,26 @@ impl Client {
         *adaptations != before
     }
 
+    /// How long a fault that may pass is tried again before it is final.
+    pub fn grace(&self) -> Duration {
+        DENIAL_GRACE.min(self.timeout / 2)
+    }
+
     /// Makes a denial transient until it has lasted. Each grace ends before the caller's timeout
     /// does, so that the reader is told of the denial and not of the timeout.
-    fn judge(&self, call: &Call<'_>, refusal: &Refusal, advice: &str) -> Error {
+    fn judge(&self, call: &Call<'_>, refusal: &Refusal, error: Error) -> Error {
         let may_pass = |grace| self.denials.may_pass(call.action, call.subject(), grace);
-        match refusal.error(advice) {
-            Error::Denied(cause) if may_pass(DENIAL_GRACE.min(self.timeout / 2)) => {
+        // A store gives a code with each refusal. Where listings have worked, one without it comes
+        // from a gateway that has lost the store.
+        let is_gateways = call.action == Action::List
+            && refusal.is_bare()
+            && self.denials.has_succeeded(Action::List);
+        match error {
+            Error::Denied(cause) if may_pass(self.grace()) => Error::Unavailable(cause),
+            Error::NotFound if is_gateways => {
+                Error::Unavailable("the server no longer finds the bucket (HTTP 404)".into())
+            }
+            Error::Failed(cause) if is_gateways && may_pass(self.grace()) => {
                 Error::Unavailable(cause)
             }
             // Listings stay merely unavailable, so that what is cached is still served.

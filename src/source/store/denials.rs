@@ -40,6 +40,10 @@ impl Denials {
         }
     }
 
+    pub fn has_succeeded(&self, action: Action) -> bool {
+        self.0.lock().allowed & (1 << action as u8) != 0
+    }
+
     /// Records a denial, and returns whether it is worth trying again because it has lasted for
     /// less than `grace`.
     pub fn may_pass(&self, action: Action, subject: &[u8], grace: Duration) -> bool {

@@ -11,12 +11,15 @@ pub(super) mod dialect;
 mod gcs;
 mod http;
 mod list;
+mod measure;
+mod proof;
 mod raw;
 mod read;
 mod redirect;
 pub(super) mod refusal;
 mod response;
 mod s3;
+mod tails;
 mod version;
 pub(super) mod xml;
 
@@ -26,20 +29,36 @@ use super::{
 };
 use bytes::Bytes;
 use client::{Action, Call, Client};
+use denials::Denials;
 use dialect::Dialect;
 use futures_util::stream::BoxStream;
 use list::Position;
 use moka::sync::Cache;
 use std::{
-    ops::Range,
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    ops::{Deref, Range},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 const MAX_KEY_BYTES: usize = 1024;
 const MAX_OLD_VERSIONS: u64 = 1024;
-const MAX_ENCODED_OBJECTS: u64 = 1024;
+const MAX_PROVEN_OBJECTS: u64 = 1024;
 
-pub struct Store {
+/// A body that is still being checked holds a clone.
+#[derive(Clone)]
+pub struct Store(Arc<State>);
+
+impl Deref for Store {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.0
+    }
+}
+
+pub struct State {
     name: String,
     /// Empty, or ends with `/`.
     prefix: Vec<u8>,
@@ -50,8 +69,11 @@ pub struct Store {
     headers_suffice: AtomicBool,
     /// The ids of versions that were replaced while they were being read.
     old_versions: Cache<(Vec<u8>, Version), String>,
-    /// For each object that the dialect's first encoding did not suit, the index of one that did.
-    encodings: Cache<Vec<u8>, usize>,
+    /// For each object that took more than one look, the kind of response that proved right.
+    proven: Cache<Vec<u8>, proof::Proven>,
+    /// Flawed responses, which like denials are final only once they have lasted.
+    flaws: Denials,
+    tails: tails::Tails,
     /// Bounds the bytes that are held back until their body has been measured.
     held: Buffers,
 }
@@ -59,16 +81,18 @@ pub struct Store {
 impl Store {
     pub async fn open(bucket: &Bucket, access: &Access) -> Result<Self> {
         let client = Client::open(bucket, access).await?;
-        Ok(Self {
+        Ok(Self(Arc::new(State {
             name: bucket.to_string(),
             prefix: as_prefix(bucket.prefix.clone().into()),
             list_form: AtomicUsize::new(0),
             headers_suffice: AtomicBool::new(!client.service.dialect().may_omit_etags),
             old_versions: Cache::new(MAX_OLD_VERSIONS),
-            encodings: Cache::new(MAX_ENCODED_OBJECTS),
-            held: Buffers::new(read::ALL_HELD_BYTES),
+            proven: Cache::new(MAX_PROVEN_OBJECTS),
+            flaws: Denials::default(),
+            tails: tails::Tails::default(),
+            held: Buffers::new(measure::ALL_HELD_BYTES),
             client,
-        })
+        })))
     }
 
     fn dialect(&self) -> &'static Dialect {

@@ -8,31 +8,39 @@ use super::{
     client::{Action, Call},
     http::Response,
     list::Position,
-    response,
+    response::{self, Flaw, Traits},
+    tails::Tail,
     version::{self, Stamp},
 };
 use crate::source::{Attrs, Error, Result};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use http::header;
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
+use tokio::sync::Notify;
 
-/// The most that one read holds back from a body of undeclared length. The caller asks again for
-/// the rest.
-const MAX_HELD_BYTES: u64 = 8 << 20;
-/// The most that all such reads hold back together.
-pub const ALL_HELD_BYTES: usize = 16 << 20;
-
-type Body = BoxStream<'static, Result<Bytes>>;
+pub type Body = BoxStream<'static, Result<Bytes>>;
 
 /// What one read asks for.
 #[derive(Clone, Copy)]
-struct Wanted<'a> {
-    key: &'a [u8],
-    attrs: &'a Attrs,
-    range: &'a Range<u64>,
+pub struct Wanted<'a> {
+    pub key: &'a [u8],
+    pub attrs: &'a Attrs,
+    pub range: &'a Range<u64>,
     /// The version's id, once it is no longer the current one.
-    old_id: Option<&'a str>,
+    pub old_id: Option<&'a str>,
+}
+
+impl Wanted<'_> {
+    /// Where the wanted bytes, or the first of them, lie in a body that holds `extent`.
+    pub fn part_of(&self, extent: &Range<u64>) -> Result<Range<u64>> {
+        if !extent.contains(&self.range.start) {
+            return Err(Error::Unavailable(
+                "the server sent another range than was asked for".into(),
+            ));
+        }
+        Ok(self.range.start - extent.start..self.range.end.min(extent.end) - extent.start)
+    }
 }
 
 impl Store {
@@ -42,6 +50,9 @@ impl Store {
         attrs: &Attrs,
         range: Range<u64>,
     ) -> Result<Body> {
+        if let Some(tail) = self.tails.take(&key, attrs, range.start) {
+            return Ok(self.tails.read(tail, range));
+        }
         let wanted = Wanted {
             key: &key,
             attrs,
@@ -83,28 +94,71 @@ impl Store {
         old.and_then(|old| old.version_id).ok_or(Error::Changed)
     }
 
-    /// Accepts one encoding after another until the object comes as it is stored. No single one
-    /// does for all: a server may expand what is stored as gzip, and compress what is not.
     async fn get(&self, wanted: Wanted<'_>) -> Result<Body> {
-        let encodings = self.dialect().encodings;
-        let first = self.encodings.get(wanted.key).unwrap_or(0);
-        for index in (first..encodings.len()).chain(0..first) {
-            let response = self.request(wanted, encodings[index]).await?;
-            self.check_version(&response, wanted).await?;
-            if let Some(body) = self.checked_body(response, wanted).await? {
-                if index != first {
-                    self.encodings.insert(wanted.key.into(), index);
+        let encoding = self.first_encoding(wanted);
+        match self.answer(wanted, encoding).await? {
+            Ok(response) => match response::extent(&response, wanted.attrs.size) {
+                Ok(extent) if Traits::of(&response).is_conclusive() => {
+                    self.flaws.succeeded(Action::Read, wanted.key);
+                    self.stream(response, wanted, &extent)
                 }
-                return Ok(body);
-            }
+                _ => Ok(self.once_proven(wanted, (encoding, Ok(response)))),
+            },
+            flawed => Ok(self.once_proven(wanted, (encoding, flawed))),
         }
-        // On some servers an object can change its size and keep its ETag.
-        self.check_listed(wanted).await?;
-        Err(Error::Failed(format!(
-            "the server lists the object with {} bytes, but sends another length; \
-             something on the way may be expanding or compressing it",
-            wanted.attrs.size
-        )))
+    }
+
+    /// The body that [`Store::prove`] finds. Until then, empty chunks show that bytes are coming.
+    fn once_proven(&self, wanted: Wanted<'_>, first: (usize, Result<Response, Flaw>)) -> Body {
+        let (store, alive) = (self.clone(), Arc::new(Notify::new()));
+        let (key, attrs, range) = (
+            wanted.key.to_vec(),
+            wanted.attrs.clone(),
+            wanted.range.clone(),
+        );
+        let (old_id, signal) = (wanted.old_id.map(String::from), alive.clone());
+        let proof = Box::pin(async move {
+            let wanted = Wanted {
+                key: &key,
+                attrs: &attrs,
+                range: &range,
+                old_id: old_id.as_deref(),
+            };
+            store.prove(wanted, first, &signal).await
+        });
+        let steps = stream::unfold(Some((proof, alive)), |state| async move {
+            let (mut proof, alive) = state?;
+            tokio::select! {
+                biased;
+                body = &mut proof => return Some((body, None)),
+                () = alive.notified() => {}
+            }
+            let sign_of_life = stream::iter([Ok(Bytes::new())]).boxed();
+            Some((Ok(sign_of_life), Some((proof, alive))))
+        });
+        steps.try_flatten().boxed()
+    }
+
+    /// Asks with the dialect's encoding of that index. A response is of the wanted version.
+    pub(super) async fn answer(
+        &self,
+        wanted: Wanted<'_>,
+        encoding: usize,
+    ) -> Result<Result<Response, Flaw>> {
+        let response = self
+            .request(wanted, self.dialect().encodings[encoding])
+            .await?;
+        let version = &wanted.attrs.version;
+        let sent = response::version_in(response.headers(), self.dialect());
+        match sent.filter(|_| version::is_in_headers(version)) {
+            Some(sent) if sent == *version => {}
+            Some(sent) if version::is_recoding_of(&sent, version) => return Ok(Err(Flaw::Recoded)),
+            Some(_) => return Err(Error::Changed),
+            None if response::is_older(&response, wanted.attrs) => return Ok(Err(Flaw::Stale)),
+            // What is current after the response began was current when it began.
+            None => self.check_listed(wanted).await?,
+        }
+        Ok(Ok(response))
     }
 
     async fn request(&self, wanted: Wanted<'_>, encoding: &'static str) -> Result<Response> {
@@ -139,44 +193,27 @@ impl Store {
         response.map_err(gone_is_changed)
     }
 
-    async fn check_version(&self, response: &Response, wanted: Wanted<'_>) -> Result<()> {
-        let version = &wanted.attrs.version;
-        let sent = response::version_in(response.headers(), self.dialect());
-        match sent.filter(|_| version::is_in_headers(version)) {
-            Some(sent) if sent == *version => Ok(()),
-            Some(_) => Err(Error::Changed),
-            // What is current after the response began was current when it began.
-            None => self.check_listed(wanted).await,
-        }
-    }
-
-    async fn check_listed(&self, wanted: Wanted<'_>) -> Result<()> {
+    pub(super) async fn check_listed(&self, wanted: Wanted<'_>) -> Result<()> {
         let current = self.listed(wanted.key).await.map_err(gone_is_changed)?;
         is_same(&current, wanted.attrs)
             .then_some(())
             .ok_or(Error::Changed)
     }
 
-    /// The wanted bytes, or the first of them. Nothing if the body is not of the object as stored.
-    async fn checked_body(&self, response: Response, wanted: Wanted<'_>) -> Result<Option<Body>> {
-        let Some(extent) = response::extent(&response, wanted.attrs.size) else {
-            return Ok(None);
-        };
-        let range = wanted.range;
-        if !extent.contains(&range.start) {
-            return Err(Error::Unavailable(
-                "the server sent another range than was asked for".into(),
-            ));
+    /// Hands on the wanted bytes of a body that is known to hold `extent` of the stored object.
+    pub(super) fn stream(
+        &self,
+        response: Response,
+        wanted: Wanted<'_>,
+        extent: &Range<u64>,
+    ) -> Result<Body> {
+        let part = wanted.part_of(extent)?;
+        if extent != wanted.range && *extent == (0..wanted.attrs.size) {
+            let tail = Tail::new(wanted.key, wanted.attrs, response.into_body());
+            return Ok(self.tails.read(tail, part));
         }
-        let part = range.start - extent.start..range.end.min(extent.end) - extent.start;
-        if response::declared_length(&response).is_some() {
-            let chunks = response::slice(response.into_body(), part);
-            return Ok(Some(chunks.map_ok(|(bytes, _)| bytes).boxed()));
-        }
-        let part = part.start..part.end.min(part.start + MAX_HELD_BYTES);
-        let share = self.held.share(part.end - part.start).await;
-        let bytes = response::measure(response, part, extent.end - extent.start).await?;
-        Ok(bytes.map(|bytes| stream::iter([Ok(share.hold(bytes))]).boxed()))
+        let chunks = response::slice(response.into_body(), part);
+        Ok(chunks.map_ok(|(bytes, _)| bytes).boxed())
     }
 }
 

@@ -6,6 +6,8 @@ use url::Url;
 
 pub struct Redirect {
     pub url: String,
+    /// The scheme, host and port, which are all of the URL that a message may show.
+    pub origin: String,
     /// Credentials go only to the scheme, host and port that they were meant for, and only if the
     /// URL carries no signature of its own.
     pub takes_credentials: bool,
@@ -36,6 +38,7 @@ impl Redirect {
             .any(|(name, _)| name == "sig" || name.to_ascii_lowercase().ends_with("signature"));
         let is_same_origin = Url::parse(bucket).is_ok_and(|bucket| bucket.origin() == url.origin());
         Ok(Self {
+            origin: url.origin().ascii_serialization(),
             url: url.into(),
             takes_credentials: is_same_origin && !is_presigned,
         })

@@ -10,6 +10,7 @@ use std::time::SystemTime;
 
 /// The codes of Azure, Google and S3's kin, which the AWS SDK's lists lack.
 const OTHER_THROTTLING_ERRORS: &[&str] = &[
+    "QpsLimitExceeded",
     "ServerBusy",
     "SlowDownRead",
     "SlowDownWrite",
@@ -45,6 +46,7 @@ pub struct Refusal {
     code: String,
     /// In lower case. It is searched, and never shown.
     message: String,
+    has_retry_after: bool,
     /// Where the bucket is, if the request may have gone to or been signed for another region.
     pub region: Option<String>,
     /// The server's time, if it refused because this host's differs.
@@ -66,10 +68,12 @@ impl Refusal {
         let code = code.filter(|code| is_word(code)).unwrap_or_default();
         let region = header(headers, "x-amz-bucket-region").or_else(|| xml::first(&body, "Region"));
         let is_misdirected = matches!(status.as_u16(), 301 | 307 | 400);
-        let date = header(headers, "date").filter(|_| code == "RequestTimeTooSkewed");
+        let date = header(headers, "date")
+            .filter(|_| matches!(code, "RequestTimeTooSkewed" | "RequestExpired"));
         Self {
             status,
             code: code.into(),
+            has_retry_after: headers.contains_key("retry-after"),
             message: xml::first(&body, "Message")
                 .unwrap_or_default()
                 .to_lowercase(),
@@ -93,6 +97,27 @@ impl Refusal {
         self.is_among(PATH_STYLE_ERRORS)
     }
 
+    pub fn is_bare(&self) -> bool {
+        self.code.is_empty()
+    }
+
+    fn say(&self, what: &str) -> String {
+        let status = self.status.as_u16();
+        match &*self.code {
+            "" => format!("{what} (HTTP {status})"),
+            code => format!("{what} (HTTP {status} {code})"),
+        }
+    }
+
+    /// As [`Refusal::error`], when it comes from `origin`, which a redirect led to without credentials.
+    pub fn error_elsewhere(&self, origin: &str) -> Error {
+        let advice = format!("the server redirects to {origin}, which gets no credentials");
+        match self.rejects_credentials() {
+            true => Error::Denied(format!("{}; {advice}", self.say("access is denied"))),
+            false => self.error(&advice),
+        }
+    }
+
     fn is_among(&self, codes: &[&str]) -> bool {
         codes.contains(&&*self.code)
     }
@@ -101,10 +126,7 @@ impl Refusal {
     /// before a status does, since servers send the same code with different ones.
     pub fn error(&self, advice: &str) -> Error {
         let status = self.status.as_u16();
-        let say = |what: &str| match &*self.code {
-            "" => format!("{what} (HTTP {status})"),
-            code => format!("{what} (HTTP {status} {code})"),
-        };
+        let say = |what: &str| self.say(what);
         let mentions = |words| self.message.contains(words);
         let busy = || Error::Throttled(say("the server is too busy"));
         let failing = || Error::Unavailable(say("the server failed"));
@@ -125,6 +147,20 @@ impl Refusal {
                  and set addressing_style = virtual under s3 in the AWS profile",
             )),
             (_, "RequestTimeTooSkewed") => Error::Unavailable(say("this host's clock is wrong")),
+            (_, "RequestExpired") => Error::Unavailable(say(
+                "the server takes the request for expired; check this host's clock",
+            )),
+            (400 | 403 | 409 | 423, _) if self.has_retry_after => busy(),
+            (_, "AllAccessDisabled" | "AccountProblem" | "AccountIsDisabled" | "UserSuspended") => {
+                Error::Denied(say("the provider has disabled the bucket or its account"))
+            }
+            (403, code)
+                if code.contains("Quota")
+                    || mentions("cap exceeded")
+                    || mentions("quota exceeded") =>
+            {
+                Error::Denied(say("the account has used up a quota or a cap on downloads"))
+            }
             (_, "NoSuchBucket" | "ContainerNotFound") => {
                 Error::Failed(say("the bucket does not exist"))
             }
@@ -156,7 +192,7 @@ impl Refusal {
             (403, _) => Error::Denied(format!("{}; {advice}", say("access is denied"))),
             (404, _) => Error::NotFound,
             (412 | 416, _) => Error::Changed,
-            (408 | 425 | 499 | 500 | 502 | 504.., _) => failing(),
+            (408 | 421 | 425 | 499 | 500 | 502 | 504.., _) => failing(),
             (300..400, _) => Error::Failed(say(
                 "the server redirects; check the endpoint and the region",
             )),

@@ -1,7 +1,7 @@
 //! What a response to a GET or a HEAD of an object says about itself.
 //!
 //! A server, or a proxy before it, may expand or compress an object on the way. The body then has
-//! the object's ETag but not its bytes, and only its length gives it away.
+//! the object's ETag but not its bytes, and little but its length gives it away.
 
 use super::{
     client::header,
@@ -9,46 +9,137 @@ use super::{
     http::{Response, unavailable},
     version,
 };
-use crate::source::{Attrs, Error, Result, Version, cut_short};
+use crate::source::{Attrs, Result, Version};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
-use http::{HeaderMap, StatusCode};
+use http::{
+    HeaderMap, StatusCode,
+    header::{CONTENT_ENCODING, CONTENT_RANGE, ETAG},
+};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
-use std::{ops::Range, time::Duration};
-use tokio::time::timeout;
+use std::ops::Range;
 
-/// How long a body may pause while it is being measured.
-const STALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// Why a response is not the object as it is stored.
+#[derive(Clone, Copy)]
+pub enum Flaw {
+    Length,
+    Recoded,
+    NoRange,
+    Stale,
+}
+
+impl Flaw {
+    pub fn describe(self, size: u64) -> String {
+        match self {
+            Self::Length => format!(
+                "the server lists the object with {size} bytes, but sends another length; \
+                 something on the way may be expanding or compressing it"
+            ),
+            Self::Recoded => "something on the way expands or compresses the object".into(),
+            Self::NoRange => {
+                "the server sends part of the object with no valid Content-Range".into()
+            }
+            Self::Stale => "the server sends an older copy of the object than it lists; \
+                            a cache on the way may be stale"
+                .into(),
+        }
+    }
+}
+
+/// What a response's headers show, and leave open, about whether its body is as stored.
+#[derive(Clone, PartialEq)]
+pub struct Traits {
+    pub coding: Option<String>,
+    pub has_length: bool,
+    pub is_whole: bool,
+    /// It is a range of something whose size is not given.
+    pub lacks_total: bool,
+    has_etag: bool,
+    is_weak: bool,
+}
+
+impl Traits {
+    pub fn of(response: &Response) -> Self {
+        let headers = response.headers();
+        let (range, etag) = (headers.get(CONTENT_RANGE), headers.get(ETAG));
+        Self {
+            coding: coding(headers).map(str::to_ascii_lowercase),
+            has_length: declared_length(response).is_some(),
+            is_whole: range.is_none(),
+            lacks_total: range.is_some_and(|it| it.as_bytes().ends_with(b"*")),
+            has_etag: etag.is_some(),
+            is_weak: has_weak_etag(headers),
+        }
+    }
+
+    /// Whether the right length in the headers is all the proof that is needed.
+    pub fn is_conclusive(&self) -> bool {
+        self.has_length && !self.needs_proof()
+    }
+
+    /// Whether even the right length could be chance. A server that recodes as it sends cannot
+    /// declare a length, and usually weakens or drops the ETag.
+    pub fn may_be_recoded(&self) -> bool {
+        self.is_weak || (!self.has_length && (self.coding.is_some() || !self.has_etag))
+    }
+
+    /// Whether it takes more to believe this response than the bytes that were asked for.
+    pub fn needs_proof(&self) -> bool {
+        self.may_be_recoded() || self.lacks_total || (self.is_whole && !self.has_length)
+    }
+
+    /// Whether every response like it has the same bytes, so that only one has to be counted.
+    pub fn is_repeatable(&self) -> bool {
+        self.is_whole && !self.may_be_recoded()
+    }
+}
 
 /// Which bytes of an object of `size` the body holds, unless the headers show that it does not hold
 /// the object as stored. A body whose length is not declared has yet to be measured.
-pub fn extent(response: &Response, size: u64) -> Option<Range<u64>> {
+pub fn extent(response: &Response, size: u64) -> Result<Range<u64>, Flaw> {
     let headers = response.headers();
-    let extent = match header(headers, "content-range") {
-        Some(text) => {
-            let (extent, total) = content_range(text)?;
-            // Without a total, only a strong ETag says that the range is of the stored bytes.
-            let is_stored = total.map_or(!has_weak_etag(headers), |total| total == size);
-            (is_stored && extent.end <= size).then_some(extent)?
-        }
-        None => (response.status() == StatusCode::OK).then_some(0..size)?,
+    let (extent, total) = match header(headers, "content-range") {
+        Some(text) => content_range(text).ok_or(Flaw::NoRange)?,
+        None if response.status() == StatusCode::OK => (0..size, None),
+        None => return Err(Flaw::NoRange),
     };
-    let stored_encoding = header(headers, "x-goog-stored-content-encoding");
-    let sent_encoding = header(headers, "content-encoding").unwrap_or("identity");
-    let is_expanded = stored_encoding == Some("gzip") && sent_encoding != "gzip";
     let fits = declared_length(response).is_none_or(|length| length == extent.end - extent.start);
-    (fits && !is_expanded).then_some(extent)
+    if !fits || extent.end > size || total.is_some_and(|total| total != size) {
+        return Err(Flaw::Length);
+    }
+    match (
+        header(headers, "x-goog-stored-content-encoding"),
+        coding(headers),
+    ) {
+        (Some("gzip"), sent) if sent != Some("gzip") => Err(Flaw::Recoded),
+        (Some("identity"), Some(_)) if has_weak_etag(headers) => Err(Flaw::Recoded),
+        _ => Ok(extent),
+    }
+}
+
+fn coding(headers: &HeaderMap) -> Option<&str> {
+    let coding = headers.get(CONTENT_ENCODING)?.to_str().ok()?;
+    Some(coding).filter(|it| !it.is_empty() && !it.eq_ignore_ascii_case("identity"))
+}
+
+/// Whether the response is of an object that was written before the one in `attrs`.
+pub fn is_older(response: &Response, attrs: &Attrs) -> bool {
+    let modified = header(response.headers(), "last-modified").map(version::parse_time);
+    modified.is_some_and(|modified| modified != 0 && modified < attrs.mtime_ns)
 }
 
 /// The length that the connection enforces, which a chunked body does not have.
-pub fn declared_length(response: &Response) -> Option<u64> {
+fn declared_length(response: &Response) -> Option<u64> {
     response.body().size_hint().exact()
 }
 
 /// The range and, if it is known, the total in `bytes FIRST-LAST/TOTAL`.
 pub fn content_range(text: &str) -> Option<(Range<u64>, Option<u64>)> {
-    let (first, rest) = text.strip_prefix("bytes ")?.split_once('-')?;
+    let (unit, rest) = text.split_once([' ', '='])?;
+    let (first, rest) = rest
+        .split_once('-')
+        .filter(|_| unit.eq_ignore_ascii_case("bytes"))?;
     let (last, total) = rest.split_once('/')?;
     let range = first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?;
     let total = match total {
@@ -69,32 +160,6 @@ pub fn slice(body: Incoming, part: Range<u64>) -> impl Stream<Item = Result<(Byt
         length += chunk.len() as u64;
         Ok((kept, length))
     })
-}
-
-/// Reads a body to its end, and returns the bytes at `part` if it is exactly `expected` bytes long.
-pub async fn measure(
-    response: Response,
-    part: Range<u64>,
-    expected: u64,
-) -> Result<Option<Vec<u8>>> {
-    let marks_its_end = response.headers().contains_key("transfer-encoding");
-    let mut kept = Vec::with_capacity((part.end - part.start) as usize);
-    let mut chunks = slice(response.into_body(), part);
-    let stalled = |_| Error::Unavailable("the transfer stalled".into());
-    let mut length = 0;
-    while length <= expected
-        && let Some(chunk) = timeout(STALL_TIMEOUT, chunks.next())
-            .await
-            .map_err(stalled)?
-    {
-        let bytes;
-        (bytes, length) = chunk?;
-        kept.extend_from_slice(&bytes);
-    }
-    if length < expected && !marks_its_end {
-        return Err(cut_short());
-    }
-    Ok((length == expected).then_some(kept))
 }
 
 pub fn version_in(headers: &HeaderMap, dialect: &Dialect) -> Option<Version> {

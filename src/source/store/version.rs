@@ -66,6 +66,14 @@ pub fn stamp(version: &Version) -> Option<Stamp> {
     })
 }
 
+/// Whether `sent` is the ETag of `stored` with a word added, as Apache adds `-gzip` or `-gunzip`.
+pub fn is_recoding_of(sent: &Version, stored: &Version) -> bool {
+    match sent.0.strip_prefix(&stored.0[..]) {
+        Some([b'-' | b';', word @ ..]) => word.last().is_some_and(u8::is_ascii_alphabetic),
+        _ => false,
+    }
+}
+
 /// Whether a response's headers can show this version.
 pub fn is_in_headers(version: &Version) -> bool {
     version.0.first() != Some(&MODIFIED)

@@ -4,7 +4,7 @@ use crate::harness::Mount;
 use aicache::testbed::{BUCKET, REGION};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 type Headers = Vec<(String, String)>;
 
@@ -99,12 +99,14 @@ impl Request {
             status: status.parse().unwrap(),
             headers,
             body,
+            pace: None,
         }
     }
 }
 
 #[derive(Clone)]
 pub struct Reply {
+    pace: Option<(usize, Duration)>,
     pub status: u16,
     headers: Headers,
     pub body: Vec<u8>,
@@ -117,6 +119,7 @@ impl Reply {
             status,
             headers,
             body: empty,
+            pace: None,
         }
         .with_body(body)
     }
@@ -161,9 +164,23 @@ impl Reply {
             .with("transfer-encoding", "chunked")
     }
 
-    fn write(&self, socket: &TcpStream) -> io::Result<()> {
+    /// Pauses after each so many `bytes` of the body.
+    pub fn paced(self, bytes: usize, pause: Duration) -> Self {
+        let pace = Some((bytes, pause));
+        Self { pace, ..self }
+    }
+
+    fn write(&self, mut socket: &TcpStream) -> io::Result<()> {
         let line = format!("HTTP/1.1 {} Status", self.status);
-        write_message(socket, &line, &self.headers, &self.body)
+        let Some((bytes, pause)) = self.pace else {
+            return write_message(socket, &line, &self.headers, &self.body);
+        };
+        write_message(socket, &line, &self.headers, &[])?;
+        for piece in self.body.chunks(bytes) {
+            socket.write_all(piece)?;
+            std::thread::sleep(pause);
+        }
+        Ok(())
     }
 }
 

@@ -84,6 +84,8 @@ async fn throttling_and_passing_failures_are_retried_whatever_their_status() {
         (Reply::new(400, json), 2),
         (Reply::new(500, "").with("x-ms-error-code", "ServerBusy"), 2),
         (Reply::new(509, ""), 2),
+        (Reply::refusal(400, "Wait").with("retry-after", 1), 2),
+        (Reply::new(421, ""), 0),
         (Reply::refusal(400, "RequestTimeout"), 0),
         (Reply::refusal(400, "InternalError"), 0),
         (Reply::refusal(409, "OperationAborted"), 0),
@@ -101,7 +103,24 @@ async fn throttling_and_passing_failures_are_retried_whatever_their_status() {
 async fn a_lasting_refusal_names_its_cause_and_repeats_nothing_else() {
     let kms =
         "<Error><Code>AccessDenied</Code><Message>hunter2 may not kms:Decrypt</Message></Error>";
+    let quota = "<Error><Code>AccessDenied</Code><Message>hunter2: cap exceeded</Message></Error>";
+    let redirect = |to: &str| Reply::new(302, "").with("location", format!("{to}/?sig=hunter2"));
+    let strict = Front::start(|_| Reply::new(401, ""));
+    let broken = Front::start(|_| Reply::new(0, ""));
     for (refusal, is_denial, cause) in [
+        (Reply::new(403, quota), true, "quota"),
+        (
+            Reply::refusal(403, "AllAccessDisabled"),
+            true,
+            "has disabled",
+        ),
+        (Reply::refusal(403, "RequestExpired"), false, "clock"),
+        (
+            redirect(&strict.endpoint),
+            true,
+            "which gets no credentials",
+        ),
+        (redirect(&broken.endpoint), false, "which cannot be reached"),
         (
             Reply::refusal(403, "AccessDenied"),
             true,
