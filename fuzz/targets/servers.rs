@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 pub fn listing(input: &[u8]) {
     for dialect in [&S3, &GCS, &AZURE] {
         for form in dialect.list {
-            let parse = |document| parse_listing(document, dialect, form.paging);
+            let parse = |document| parse_listing(document, dialect, form.paging, None);
             if let (Ok(whole), Ok(half)) = (parse(input), parse(&input[..input.len() / 2])) {
                 assert_eq!(half.objects.len(), whole.objects.len());
                 assert_eq!(half.token, whole.token);
@@ -20,7 +20,7 @@ pub fn listing(input: &[u8]) {
         "<ListBucketResult><Contents><Key>{key}</Key><Size>1</Size></Contents>\
          <EncodingType>url</EncodingType></ListBucketResult>"
     );
-    let page = parse_listing(document.as_bytes(), &S3, S3.list[0].paging).unwrap();
+    let page = parse_listing(document.as_bytes(), &S3, S3.list[0].paging, None).unwrap();
     assert_eq!(page.objects[0].key, input);
 }
 

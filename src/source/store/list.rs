@@ -89,7 +89,11 @@ impl Store {
             other => other,
         })?;
         let document = collect(response.into_body(), MAX_PAGE_BYTES).await?;
-        let page = xml::parse(&document, dialect, form.paging)?;
+        let sent = match position {
+            Position::Token(token) => Some(token),
+            _ => None,
+        };
+        let page = xml::parse(&document, dialect, form.paging, sent)?;
         let is_file = |object: &&Object| object.attrs.kind == Kind::File;
         if let Some(file) = page.objects.iter().find(is_file)
             && version::is_in_headers(&file.attrs.version)

@@ -44,7 +44,19 @@ struct Fields<'a> {
     version_id: Option<&'a str>,
 }
 
-impl Fields<'_> {
+impl<'a> Fields<'a> {
+    fn set(&mut self, element: &str, text: &'a str, dialect: &Dialect) {
+        match element {
+            "Size" | "Content-Length" => self.size = text,
+            "LastModified" | "Last-Modified" => self.modified = text,
+            "ETag" | "Etag" => self.etag = text,
+            "Generation" if dialect.generations => self.generation = text,
+            "ResourceType" => self.is_directory = text == "directory",
+            "VersionId" => self.version_id = Some(text),
+            _ => {}
+        }
+    }
+
     fn object(self, is_prefix: bool) -> Option<Object> {
         let attrs = if is_prefix || self.is_directory {
             version::directory()
@@ -82,7 +94,13 @@ struct Envelope {
     is_of_versions: bool,
 }
 
-pub fn parse(document: &[u8], dialect: &Dialect, paging: Paging) -> Result<Objects> {
+/// `sent` is the token that the page was asked for with.
+pub fn parse(
+    document: &[u8],
+    dialect: &Dialect,
+    paging: Paging,
+    sent: Option<&str>,
+) -> Result<Objects> {
     let parsed = str::from_utf8(document)
         .ok()
         .and_then(|text| read(text, dialect, paging));
@@ -97,16 +115,28 @@ pub fn parse(document: &[u8], dialect: &Dialect, paging: Paging) -> Result<Objec
         if let Some(marker) = page.token.as_mut().filter(|_| paging == Paging::KeyMarker) {
             let mut key = marker.clone().into_bytes();
             url_decode(&mut key);
-            *marker = String::from_utf8_lossy(&key).into();
+            // Some servers encode the keys and not the marker.
+            let is_listed = |key: &[u8]| page.objects.iter().any(|it| it.key == key);
+            if is_listed(&key) || !is_listed(marker.as_bytes()) {
+                *marker = String::from_utf8_lossy(&key).into();
+            }
         }
     }
     // A full page that does not say whether it is the last may not be.
     let is_full = envelope
         .max_keys
         .is_some_and(|most| page.objects.len() >= most.max(1));
-    let has_more = envelope
-        .is_truncated
-        .unwrap_or(is_full || page.token.is_some());
+    let has_more = match (envelope.is_truncated, page.token.as_deref()) {
+        (Some(true), _) | (None, Some(_)) => true,
+        // A token that leads on outweighs the denial. Some servers end every page with a marker.
+        (Some(false), Some(token)) => {
+            let is_credible = is_full || paging == Paging::ContinuationToken;
+            is_credible && !page.objects.is_empty() && sent != Some(token)
+        }
+        (Some(false), None) => false,
+        // A server that gave a token for this page would have given one for another.
+        (None, None) => is_full && (sent.is_none() || paging == Paging::KeyMarker),
+    };
     if !has_more || envelope.is_of_versions {
         page.token = None;
     } else if page.token.is_none() {
@@ -147,36 +177,59 @@ fn read(document: &str, dialect: &Dialect, paging: Paging) -> Option<(Objects, E
     };
     // Where the text of the innermost open element starts.
     let mut start = 0;
+    // The entry that is open: whether it holds prefixes, and how many elements are open inside it.
+    let mut entry: Option<(bool, usize)> = None;
+    let mut in_properties = false;
     loop {
         let end = reader.buffer_position() as usize;
         let element = match reader.read_event().ok()? {
             Event::End(element) => element,
             Event::Start(element) => {
                 let name = element.local_name();
-                if OBJECTS.contains(&name.as_ref()) || PREFIXES.contains(&name.as_ref()) {
-                    fields = Fields::default();
+                let name = name.as_ref();
+                if let Some((_, depth)) = &mut entry {
+                    *depth += 1;
+                    if *depth == 1 {
+                        in_properties = name == "Properties";
+                        fields.key_is_encoded |=
+                            element.attributes_raw().contains("Encoded=\"true\"");
+                    }
+                } else if OBJECTS.contains(&name) || PREFIXES.contains(&name) {
+                    (entry, fields) = (Some((PREFIXES.contains(&name), 0)), Fields::default());
                 }
-                fields.key_is_encoded |= element.attributes_raw().contains("Encoded=\"true\"");
                 start = reader.buffer_position() as usize;
                 continue;
             }
-            Event::Empty(element) if element.name().as_ref() == "ListBucketResult" => break,
+            Event::Empty(element)
+                if entry.is_none() && element.name().as_ref() == "ListBucketResult" =>
+            {
+                break;
+            }
             Event::Eof => return None,
             _ => continue,
         };
-        let inner = document.get(start..end)?;
-        match element.local_name().as_ref() {
-            "Key" | "Prefix" | "Name" => fields.key = Some(inner),
-            "Size" | "Content-Length" => fields.size = inner,
-            "LastModified" | "Last-Modified" => fields.modified = inner,
-            "ETag" | "Etag" => fields.etag = inner,
-            "Generation" if dialect.generations => fields.generation = inner,
-            "ResourceType" => fields.is_directory = inner == "directory",
-            "VersionId" => fields.version_id = Some(inner),
-            name if OBJECTS.contains(&name) || PREFIXES.contains(&name) => {
-                let object = std::mem::take(&mut fields).object(PREFIXES.contains(&name))?;
-                page.objects.push(object);
+        let (name, inner) = (element.local_name(), document.get(start..end)?);
+        if let Some((is_prefix, depth)) = entry {
+            entry = depth.checked_sub(1).map(|depth| (is_prefix, depth));
+            match (is_prefix, depth, name.as_ref()) {
+                // One element may hold several prefixes.
+                (true, 1, "Key" | "Prefix" | "Name") => {
+                    fields.key = Some(inner);
+                    page.objects.push(std::mem::take(&mut fields).object(true)?);
+                }
+                (false, 0, _) => page
+                    .objects
+                    .push(std::mem::take(&mut fields).object(false)?),
+                // With two keys, it is not known which one the other fields describe.
+                (false, 1, "Key") if fields.key.is_some() => return None,
+                (false, 1, "Key" | "Name") => fields.key = fields.key.or(Some(inner)),
+                (false, 1, name) => fields.set(name, inner, dialect),
+                (false, 2, name) if in_properties => fields.set(name, inner, dialect),
+                _ => {}
             }
+            continue;
+        }
+        match name.as_ref() {
             name if name == token_element && !inner.is_empty() => {
                 page.token = Some(text(inner)?.into())
             }
@@ -188,7 +241,7 @@ fn read(document: &str, dialect: &Dialect, paging: Paging) -> Option<(Objects, E
                 }
             }
             "MaxKeys" => envelope.max_keys = inner.trim().parse().ok(),
-            "EncodingType" => envelope.is_url_encoded = inner == "url",
+            "EncodingType" => envelope.is_url_encoded = inner.trim().eq_ignore_ascii_case("url"),
             "ListVersionsResult" => {
                 envelope.is_of_versions = true;
                 break;
@@ -222,6 +275,7 @@ mod tests {
             document,
             &crate::source::store::dialect::S3,
             Paging::ContinuationToken,
+            None,
         )
     }
 

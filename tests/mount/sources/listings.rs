@@ -5,6 +5,7 @@ use super::*;
 use crate::harness::{self, testbed_with};
 use aicache::source::Error;
 use aicache::testbed::{Series, Testbed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// The text without one element.
 fn cut(text: &str, element: &str) -> String {
@@ -127,4 +128,84 @@ async fn a_file_is_found_wherever_the_server_sorts_it_among_longer_names() {
         read_whole(&open_s3(&front.endpoint).await, "img").await,
         b"bytes"
     );
+}
+
+#[tokio::test]
+async fn a_listing_in_an_unusual_shape_shows_every_name() {
+    let testbed = Testbed::start().unwrap();
+    // Exactly two full pages.
+    let name = |n| format!("a%41{n:05}{}", if n % 7 == 0 { "/" } else { "" });
+    let expected = Vec::from_iter((0..2000).map(name));
+    expected
+        .iter()
+        .for_each(|name| testbed.put(&name.replace('/', "/file"), ""));
+    const METADATA: &str =
+        "<UserMetadata><Items><Key>color</Key><Size>red</Size></Items></UserMetadata></Contents>";
+    type Edit = fn(&str) -> String;
+    let edits: [(&str, Edit); 6] = [
+        ("", |text| text.replace(">url<", ">URL<")),
+        ("", |text| {
+            text.replace("<IsTruncated>true", "<IsTruncated>false")
+        }),
+        ("", |text| {
+            cut(text, "IsTruncated").replace("<Name>", "<MaxKeys>1000</MaxKeys><Name>")
+        }),
+        ("", |text| text.replace("</Contents>", METADATA)),
+        ("", |text| {
+            text.replace("</CommonPrefixes><CommonPrefixes>", "")
+        }),
+        ("list-type", |text| {
+            text.replace("<NextMarker>a%25", "<NextMarker>a%")
+        }),
+    ];
+    for (case, (unknown, edit)) in edits.into_iter().enumerate() {
+        let front = Front::before(&testbed.endpoint(), move |request, server| {
+            let request = match unknown {
+                "" => request,
+                _ => without_parameter(request, unknown),
+            };
+            request.send_to(server).with_text(edit)
+        });
+        assert!(
+            names(&open_s3(&front.endpoint).await, "").await == expected,
+            "case {case}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_gateways_bare_refusal_of_a_listing_is_an_outage_once_the_source_has_worked() {
+    for status in [400, 404] {
+        let (testbed, requests) = (Testbed::start().unwrap(), AtomicUsize::new(0));
+        testbed.put("file", "");
+        let front = Front::before(&testbed.endpoint(), move |request, server| {
+            match requests.fetch_add(1, Relaxed) {
+                1..=5 => Reply::new(status, "page not found"),
+                _ => request.send_to(server),
+            }
+        });
+        let source = open_s3(&front.endpoint).await;
+        source.check().await.unwrap();
+        assert_eq!(names(&source, "").await, ["file"]);
+    }
+}
+
+#[test]
+fn a_listing_that_fails_for_good_is_logged_once() {
+    let testbed = Testbed::start().unwrap();
+    testbed.put("dir/file", "");
+    let front = Front::before(&testbed.endpoint(), |request, server| {
+        match request.target.ends_with("prefix=dir%2F") {
+            true => Reply::refusal(400, "InvalidArgument"),
+            false => request.send_to(server),
+        }
+    });
+    let mount = front.prepare(&[]).mounted();
+    for _ in 0..3 {
+        let entries = std::fs::read_dir(mount.path("dir"));
+        assert!(entries.and_then(|mut it| it.next().transpose()).is_err());
+    }
+    mount.umount();
+    let log = std::fs::read_to_string(mount.cache_dir.join("aicache.log")).unwrap();
+    assert_eq!(log.matches("InvalidArgument").count(), 1, "{log}");
 }
