@@ -44,10 +44,11 @@ class Systemd(Case):
             return os.stat(f"/proc/{stats(self.point)['pid']}/exe").st_ino
 
         with Readers(self.point):
-            old = running()
+            old, pid = running(), stats(self.point)["pid"]
             run("sh", "-c", "dpkg -i /media/*.deb")
             run("systemctl", "reload", "aicache@example")
-            wait_until("the new binary serves", lambda: running() != old)
+            wait_until("another process serves", lambda: stats(self.point)["pid"] != pid)
+            self.assertNotEqual(running(), old)
         self.assertEqual(show("aicache@example", "NRestarts"), "0")
 
         os.kill(int(show("aicache@example", "MainPID")), signal.SIGKILL)
