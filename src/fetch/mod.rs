@@ -285,7 +285,8 @@ impl Fetcher {
             return self.fail(&sample, blocks, room, Error::Failed("out of memory".into()));
         }
         let start = self.start(&sample, blocks.clone());
-        let fetched = self.fetch(&sample, blocks, room, start);
+        // Boxed, so that the thousands that may be queueing above stay small.
+        let fetched = Box::pin(self.fetch(&sample, blocks, room, start));
         self.lateness.watch(fetched, || drop(turn)).await;
     }
 
@@ -345,7 +346,7 @@ impl Fetcher {
             let short = Error::Failed("the source sent too few bytes".into());
             let error = outcome.err().unwrap_or(short);
             if matches!(error, Error::Changed | Error::NotFound) {
-                let _ = self.catalog.recover(sample.id, sample.binding).await;
+                let _ = Box::pin(self.catalog.recover(sample.id, sample.binding)).await;
             }
             self.fail(sample, blocks, room, error);
         }

@@ -16,8 +16,7 @@ use std::{
 use tokio::sync::Notify;
 
 /// No INTERRUPT comes for read-ahead, nor for a kill that follows another signal.
-const FIRST_POLL: Duration = Duration::from_millis(50);
-const LONGEST_POLL: Duration = Duration::from_millis(250);
+const POLL: Duration = Duration::from_millis(500);
 /// How long no request is taken, for dying threads to ask again and be dropped.
 const PAUSE: Duration = Duration::from_millis(100);
 /// The least time between two pauses, so that a stream of signals cannot stop the mount.
@@ -131,10 +130,8 @@ impl Waiters {
 impl Waiter {
     /// Returns when the request should be answered early. It is `Unseen` only if it `can_retry`.
     pub async fn released(&mut self, can_retry: bool) -> Release {
-        let mut poll = FIRST_POLL;
         loop {
-            let signalled = tokio::time::timeout(poll, self.interrupted.notified()).await;
-            poll = LONGEST_POLL.min(2 * poll);
+            let signalled = tokio::time::timeout(POLL, self.interrupted.notified()).await;
             match process::is_dying(self.thread) {
                 Some(true) => return Release::Dying,
                 None if signalled.is_ok() && !self.is_retry => {

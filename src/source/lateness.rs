@@ -19,10 +19,13 @@ pub struct Lateness {
 
 impl Lateness {
     /// Awaits `request`, and calls `on_late` if it takes far longer than the slowest recent one.
-    pub async fn watch<T>(&self, request: impl Future<Output = T>, on_late: impl FnOnce()) -> T {
+    pub async fn watch<T>(
+        &self,
+        mut request: impl Future<Output = T> + Unpin,
+        on_late: impl FnOnce(),
+    ) -> T {
         let slowest = Duration::from_micros(self.slowest.load(Relaxed));
         let (started, allowed) = (Instant::now(), SOONEST.max(slowest * 4));
-        let mut request = std::pin::pin!(request);
         let answer = match timeout(allowed, &mut request).await {
             Ok(answer) => answer,
             Err(_) => {

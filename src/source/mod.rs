@@ -299,10 +299,8 @@ impl Source {
         let unsettled = directory.map(|it| it.settles_in(attrs, Duration::ZERO));
         if let Some(wait) = unsettled.filter(|wait| !wait.is_zero()) {
             // It is held open meanwhile, so that it outlives its name.
-            let _ = tokio::join!(
-                sleep(wait),
-                timeout(wait, self.read_current(path, attrs, 0..0))
-            );
+            let open = Box::pin(self.read_current(path, attrs, 0..0));
+            let _ = tokio::join!(sleep(wait), timeout(wait, open));
         }
         let mut patience = Patience::new(&self.retrier, Request::Read);
         while !range.is_empty() {

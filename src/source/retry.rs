@@ -128,7 +128,7 @@ impl Retrier {
         // Time in a queue that moves is not time without progress.
         patience.progress = patience.watch.quiet_since();
         patience.watch.sent();
-        let answer = patience.until_answered(attempt);
+        let answer = pin!(patience.until_answered(attempt));
         limit.lateness.watch(answer, || drop(prompt)).await
     }
 }

@@ -163,6 +163,7 @@ impl Reader {
                 .await
                 .map_err(|lost| Error::Failed(lost.to_string()))?
         };
+        let result = std::pin::pin!(result);
         let result = self.lateness.watch(result, || share = None);
         let (bytes, rest) = match self.root.unless_remounted(result).await {
             Err(Error::NotFound) => return Err(Error::Changed),
