@@ -67,7 +67,9 @@ impl Caller {
         }
         // With an ACL, the mode's group bits are the mask over every named user and group.
         let mask = attrs.mode >> 3;
-        let (entries, _) = attrs.extra.get(4..).unwrap_or_default().as_chunks::<8>();
+        // Linux does not look at an ACL whose mask is empty.
+        let acl = attrs.extra.get(4..).filter(|_| mask & 0o7 != 0);
+        let (entries, _) = acl.unwrap_or_default().as_chunks::<8>();
         let mut by_group = (entries.is_empty() && self.groups.contains(&attrs.gid)).then_some(mask);
         for &[t0, t1, p0, p1, id @ ..] in entries {
             let (bits, id) = (u16::from_le_bytes([p0, p1]) & mask, u32::from_le_bytes(id));
@@ -147,6 +149,7 @@ mod tests {
         ];
         assert!(may(2, 0, &file(0o640, &acl)) && !may(2, 0, &file(0o610, &acl)));
         assert!(!may(3, 12, &file(0o644, &acl)) && !may(4, 10, &file(0o644, &acl)));
+        assert!(may(3, 12, &file(0o604, &acl)) && !may(3, 10, &file(0o604, &acl)));
         assert!(may(4, 12, &file(0o640, &acl)) && !may(4, 13, &file(0o640, &acl)));
     }
 }
