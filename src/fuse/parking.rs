@@ -11,7 +11,7 @@
 
 use crate::{
     catalog::{Catalog, FileId, Unleased},
-    source::{Error, Result},
+    source::{Error, Kind, Result},
 };
 use foldhash::HashMap;
 use futures_util::{FutureExt, future::BoxFuture};
@@ -137,8 +137,12 @@ impl Parking {
         tokio::select! {
             biased;
             found = &mut lookup => {
-                if !may_park {
+                // A walk ends at a file or an error, and the thread's next call may be parked again.
+                let goes_on = |&id: &FileId| self.catalog.nodes.kind(id) != Kind::File;
+                if !may_park && found.as_ref().is_ok_and(goes_on) {
                     self.still_repeating(thread);
+                } else if !may_park {
+                    self.threads.lock().remove(&thread);
                 }
                 return found;
             }

@@ -113,7 +113,7 @@ impl Vfs {
         };
         // One open that did not ask would make an append fail the reader who is part way through.
         let is_being_read = bound.attrs.size < LARGE_BYTES
-            && bound.attrs.inode.is_some()
+            && catalog.source.backend().directory().is_some()
             && catalog.nodes.is_served(id)
             && !catalog.nodes.is_leased(id)
             && !has_served_end(&catalog.nodes, id, bound.visible_bytes());

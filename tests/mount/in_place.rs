@@ -131,9 +131,15 @@ fn a_reader_and_a_map_survive_chmod_chown_links_appends_and_renames() {
 
 #[test]
 fn a_listing_after_an_append_does_not_fail_the_reader() {
-    for size in [3 * MIB, SIZE] {
-        let (scene, bytes) = (Scene::new(&[]), noise(8, size - 77));
+    for (size, has_saved_names) in [(3 * MIB, false), (3 * MIB, true), (SIZE, false)] {
+        let (mut scene, bytes) = (Scene::new(&[]), noise(8, size - 77));
         fs::write(&scene.path, &bytes).unwrap();
+        if has_saved_names {
+            scene.mount.set_flag("--cache-size", "8MiB");
+            scene.mount.remount();
+            assert!(scene.mount.path("file").exists());
+            scene.mount.remount();
+        }
         let file = scene.open();
         assert!(page(&file, 0).is_some());
         append(&scene.path, &[7; 4096]);

@@ -137,6 +137,32 @@ fn a_hung_overlay_blocks_no_file_of_the_source_and_its_writers_go_on_afterwards(
     assert_eq!(names(&overlay.join("d")), ["log", "made"]);
 }
 
+#[test]
+fn a_busy_thread_lets_go_of_its_directory_in_a_second_outage_too() {
+    let (dead, overlay) = (flat("dead/", 2, 100), tempfile::tempdir().unwrap());
+    let flags = ["--overlay", overlay.path().to_str().unwrap()];
+    with_two_servers(&dead, &flags, |testbed, mount, _| {
+        let script = r#"i=0; while :; do [ -e "$0/new$i" ]; i=$((i + 1)); done"#;
+        let _worker = Task::spawn(
+            Command::new("sh")
+                .args(["-c", script])
+                .arg(mount.path("dead")),
+        );
+        for round in 0..2 {
+            let asked = testbed.counters().stats;
+            wait_until("the worker is busy", || {
+                testbed.counters().stats > asked + 50
+            });
+            let _outage = Outage::of(testbed, "dead/new", false);
+            wait_until("it has stalled", || !is_reachable(mount));
+            let mut writer = run("touch", [mount.path(format!("dead/lock{round}"))]);
+            within(ONE_WAIT, "a name is made beside it", || {
+                writer.has_succeeded()
+            });
+        }
+    });
+}
+
 /// A directory source of which the files that start with `dead` can be made to hang.
 fn with_two_servers(dead: &Series, flags: &[&str], test: impl FnOnce(&Testbed, &Mount, &Series)) {
     let (testbed, healthy) = (testbed_with(dead), flat("well/", 10, 5000));
