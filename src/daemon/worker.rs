@@ -160,6 +160,10 @@ impl Worker {
 
     /// Waits for the process to speak or go, for `timeout`, or until `interrupt` can be read.
     pub fn next_event(&self, interrupt: BorrowedFd, timeout: Duration) -> Event {
+        // This is read before the link, so that a report sent just before an exit is not lost.
+        let is_exiting = has_own_proc()
+            && Thread::read(format!("/proc/{}", self.pid)).is_some_and(|main| main.is_exiting);
+        let timeout = if is_exiting { Duration::ZERO } else { timeout };
         let mut ready = [self.link.as_fd(), interrupt].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         let _ = poll(
             &mut ready,
@@ -169,9 +173,7 @@ impl Worker {
             self.link
                 .receive()
                 .map_or(Event::Gone, |(report, _)| Event::Report(report))
-        } else if has_own_proc()
-            && Thread::read(format!("/proc/{}", self.pid)).is_some_and(|main| main.is_exiting)
-        {
+        } else if is_exiting {
             Event::Gone
         } else {
             Event::Nothing
