@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import json
+import re
+import struct
 import sys
 import zipfile
 from pathlib import Path
@@ -138,6 +140,36 @@ def corpus(root: Path) -> None:
     starts = np.cumsum([0, *rng.integers(1024, 8192, count)])
     starts.tofile(root / "documents.idx")
     rng.integers(0, 50_000, starts[-1], np.uint16).tofile(root / "documents.bin")
+
+
+def records(root: Path, form: str, count: str, mean_bytes: str, places_file: str) -> None:
+    """Records of many lengths in one file. Each begins with a mark, its number and its length."""
+    mark = b"\xffrecord\xff"
+    lengths = rng.lognormal(0, 0.6, int(count))
+    lengths = (16 + lengths * (int(mean_bytes) - 16) / lengths.mean()).astype(int).tolist()
+    contents = (
+        mark + struct.pack("<II", number, length) + rng.bytes(length - 16)
+        for number, length in enumerate(lengths)
+    )
+    if form == "lmdb":
+        import lmdb
+
+        with lmdb.open(str(root), 1 << 40, lock=False) as store, store.begin(write=True) as writer:
+            for number, record in enumerate(contents):
+                writer.put(b"%08d" % number, record)
+    elif form == "arrow":
+        from datasets import Dataset
+
+        table = Dataset.from_dict({"record": list(contents), "label": range(len(lengths))})
+        table.save_to_disk(root, num_shards=1)
+    else:
+        with (root / "records.bin").open("wb") as output:
+            output.writelines(contents)
+    path = max(root.iterdir(), key=lambda file: file.stat().st_size)
+    headers = re.finditer(mark + b"(.{8})", path.read_bytes(), re.DOTALL)
+    offsets = {struct.unpack("<II", header[1])[0]: header.start() for header in headers}
+    places = [(offsets[number], length) for number, length in enumerate(lengths)]
+    Path(places_file).write_text(json.dumps([path.name, places]))
 
 
 if __name__ == "__main__":

@@ -44,6 +44,10 @@ class Testbed:
     def put(self, sample: Sample) -> None:
         self._ask("put", sample._asdict())
 
+    def upload(self, key: str, path: Path) -> None:
+        """The testbed keeps the file's bytes in memory."""
+        self._request("PUT", f"/{BUCKET}/{key}", path.read_bytes())
+
     def enable_versioning(self) -> None:
         self._ask("enable-versioning")
 
@@ -63,13 +67,16 @@ class Testbed:
         return dict(json.loads(self._ask("take-counters")))
 
     def _ask(self, command: str, argument: Any = None) -> bytes:
+        return self._request("POST", f"/_testbed/{command}", json.dumps(argument).encode())
+
+    def _request(self, method: str, path: str, content: bytes) -> bytes:
         connection = http.client.HTTPConnection(self.address)
         try:
-            connection.request("POST", f"/_testbed/{command}", json.dumps(argument).encode())
+            connection.request(method, path, content)
             response = connection.getresponse()
             body = response.read()
         finally:
             connection.close()
         if response.status != http.HTTPStatus.OK:
-            raise RuntimeError(f"testbed {command}: {body.decode()}")
+            raise RuntimeError(f"testbed {path}: {body.decode()}")
         return body

@@ -10,10 +10,10 @@ import os
 from pathlib import Path
 
 from .. import reach, rig
-from . import monitoring, same, speed
+from . import monitoring, ranges, same, speed
 
 GROUPS = {
-    "speed": speed.CASES,
+    "speed": speed.CASES | ranges.CASES,
     "loaders": same.LOADERS,
     "datasets": same.DATASETS,
     "formats": same.FORMATS,
@@ -31,5 +31,6 @@ def main() -> int:
         default=os.environ.get("AICACHE_ENVIRONMENTS", rig.TARGET / "environments"),
         help="where programs are installed (default: $AICACHE_ENVIRONMENTS, or %(default)s)",
     )
+    add("--tree-client", action="store_true", help="use python/, not the binary's own client")
     add("--stats", action="store_true", help="print each mount's final `stats --json`")
     return reach.run_named(parser, GROUPS)

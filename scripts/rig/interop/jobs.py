@@ -61,6 +61,13 @@ def execute(
     return output
 
 
+def with_client(rig: Rig) -> list[object]:
+    """The words that go before a command, to give it the client."""
+    if rig.options.tree_client:
+        return ["env", f"PYTHONPATH={CLIENT}:{CLIENT / 'startup'}"]
+    return [rig.binary, "run", "--"]
+
+
 def results(output: str) -> list[Any]:
     """The values that a job printed as lines of `RESULT json`."""
     return [json.loads(line[7:]) for line in output.splitlines() if line.startswith("RESULT ")]

@@ -14,7 +14,7 @@ from typing import Any
 from ..figure import COUNT, Case, Figure, Figures
 from ..rig import Rig
 from .environments import OLD_TORCH, TENSORFLOW, TORCH, Environment
-from .jobs import CLIENT, JOBS, execute, make_data
+from .jobs import CLIENT, JOBS, execute, make_data, with_client
 from .minio import LOOPBACK, Minio, free_port
 
 TORCHRUN = (
@@ -53,7 +53,7 @@ class Job:
         execute(rig, self.command(rig, local, expected), PYTHONPATH=path)
 
         seen: list[Any] = []
-        runner = [] if self.imports_client else [rig.binary, "run", "--"]
+        runner = [] if self.imports_client else with_client(rig)
         command = [*runner, *self.command(rig, mount.root, found)]
         output = execute(rig, command, lambda: seen.extend(mount.stats()["plans"]), PYTHONPATH=path)
 

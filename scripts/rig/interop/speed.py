@@ -13,7 +13,7 @@ from ..figure import COUNT, RATIO, SECONDS, SHARE, Case, Figure, Figures
 from ..mount import SMALL_RAM, capacity_flags, tier_flags
 from ..rig import Rig
 from .environments import TORCH
-from .jobs import JOBS, execute, make_data, results
+from .jobs import JOBS, execute, make_data, results, with_client
 from .minio import Minio
 
 LINK_RATE = 100 * MB
@@ -45,7 +45,7 @@ def untouched(rig: Rig) -> Figures:
     series = rig.dataset()
     rig.testbed.set_link(20, LINK_RATE)
     mount = rig.mount(*tier_flags(SMALL_RAM, 0))
-    command = [rig.binary, "run", "--", TORCH.program(rig), JOBS / "untouched.py", mount.root]
+    command = [*with_client(rig), TORCH.program(rig), JOBS / "untouched.py", mount.root]
     epochs = results(execute(rig, command))
     for number, epoch in enumerate(epochs):
         if epoch["bytes"] != series.total_bytes:
@@ -74,7 +74,7 @@ def own_class(rig: Rig, *options: str) -> Figures:
         """The first epoch's share of the link, and the later ones' share of the limit."""
         mount = rig.mount(*capacity_flags(total / 2))
         job = [TORCH.program(rig), JOBS / "own_class.py", mount.root, *options, *more]
-        epochs = results(execute(rig, [rig.binary, "run", "--", *job]))
+        epochs = results(execute(rig, [*with_client(rig), *job]))
         if any(epoch["bytes"] != total for epoch in epochs):
             raise RuntimeError(f"an epoch did not read {total} bytes: {epochs}")
         first, *later = (epoch["seconds"] for epoch in epochs)
@@ -99,7 +99,7 @@ def client_cost(rig: Rig, count: int, options: tuple[str, ...] = ()) -> Figures:
         series.directories,
         *options,
     ]
-    (cost,) = results(execute(rig, [rig.binary, "run", "--", *job]))
+    (cost,) = results(execute(rig, [*with_client(rig), *job]))
     yield Figure(
         "in the client, on the training thread, at the start", cost["start"] * 1e3, MILLISECONDS
     )
