@@ -44,6 +44,8 @@ pub struct Pass {
     pub sweep: Sweep,
     /// Since the pass began.
     pub files_read: u64,
+    /// How many files have been read to their end, and their total size.
+    sizes: (u64, u64),
     epoch: u64,
     read: Bits,
     read_count: u64,
@@ -73,6 +75,7 @@ impl Pass {
             all_listed: false,
             sweep: Sweep::default(),
             files_read: 0,
+            sizes: (0, 0),
             epoch: 0,
             read: Bits::default(),
             read_count: 0,
@@ -99,6 +102,10 @@ impl Pass {
         self.credit_bytes = (self.credit_bytes + earned).min(MAX_CREDIT_BYTES);
         if !read.bytes.is_empty() && read.bytes.end >= read.file_bytes {
             self.open.retain(|&file| file != read.file);
+            self.sizes = (
+                self.sizes.0 + 1,
+                self.sizes.1.saturating_add(read.file_bytes),
+            );
         } else if !self.open.contains(&read.file) {
             self.open.truncate(OPEN_FILES - 1);
             self.open.push_front(read.file);
@@ -224,6 +231,12 @@ impl Pass {
         } else {
             NextUse::Overdue
         }
+    }
+
+    /// The number of files times the mean size of those that have been read.
+    pub fn working_set_bytes(&self) -> u64 {
+        let files = self.read_count.max(self.files.len() as u64);
+        files.saturating_mul(self.sizes.1 / self.sizes.0.max(1))
     }
 
     pub fn bytes(&self) -> u64 {

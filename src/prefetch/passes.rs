@@ -92,6 +92,14 @@ impl Passes {
         self.all.iter_mut().find(|pass| pass.root == root)
     }
 
+    /// The estimated total size of what the live passes go over.
+    #[allow(dead_code)]
+    pub fn working_set_bytes(&self, now: Instant) -> u64 {
+        let live = self.all.iter().filter(|pass| now - pass.pace.last < LAPSE);
+        live.map(Pass::working_set_bytes)
+            .fold(0, u64::saturating_add)
+    }
+
     pub fn drop_lapsed(&mut self, now: Instant) {
         self.loose.retain(|(_, at)| now - *at < LONGEST_GAP);
         self.all.retain(|pass| now - pass.pace.last < LAPSE);
