@@ -34,6 +34,8 @@ pub struct Stats {
     pub catalog: CatalogStats,
     pub plans: Vec<PlanStats>,
     pub passes: Vec<PassStats>,
+    #[serde(default)]
+    pub loaders: Vec<LoaderStats>,
 }
 
 /// Reads that reached the daemon, by the slowest tier that each needed.
@@ -123,4 +125,37 @@ pub struct PassStats {
     pub guessed_bytes: u64,
     /// `filling`, `swapping` or `idle`.
     pub state: String,
+}
+
+/// A loader that a client has reported. It stays listed after its job has ended.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LoaderStats {
+    /// Also the name of its plan.
+    pub name: String,
+    pub uid: u32,
+    /// How the client knows what its samples read, or `none`.
+    pub method: String,
+    /// Why it has no plan.
+    pub reason: Option<String>,
+    pub has_plan: bool,
+    /// Over all of its plans.
+    #[serde(flatten)]
+    pub traffic: Traffic,
+}
+
+/// The reads that followed a plan, and what was fetched for it.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Traffic {
+    pub reads: u64,
+    /// Those that had to wait for the source.
+    pub waited_reads: u64,
+    pub fetched_bytes: u64,
+}
+
+impl std::ops::AddAssign for Traffic {
+    fn add_assign(&mut self, other: Self) {
+        self.reads += other.reads;
+        self.waited_reads += other.waited_reads;
+        self.fetched_bytes += other.fetched_bytes;
+    }
 }

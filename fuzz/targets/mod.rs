@@ -8,7 +8,7 @@ mod world;
 
 use aicache::{
     cache::{disk::DiskFile, index::SLOT_BYTES},
-    catalog::{Caller, FileId},
+    catalog::{FileId, Requester},
     control::{
         Server,
         frame::{Frame, Kind},
@@ -101,11 +101,12 @@ async fn request(server: &Arc<Server>, uid: u32, exchange: u64, message: &[u8]) 
 
 async fn answer(server: &Arc<Server>, uid: u32, frame: &[u8]) -> Kind {
     let (reply, replied) = tokio::sync::oneshot::channel();
-    let caller = || Caller {
-        is_operator: uid == 0,
-        ..Caller::operator(uid)
+    let sender = Requester {
+        uid,
+        gid: uid,
+        thread: 1,
     };
-    server.receive(FileId::ROOT, uid, caller, frame, |frame| {
+    server.receive(FileId::ROOT, sender, frame, |frame| {
         drop(reply.send(frame));
     });
     let frame = replied.await.expect("every frame is answered");

@@ -7,6 +7,9 @@ use crate::source::Attrs;
 use std::ops::Range;
 
 pub const BLOCK_BYTES: u64 = 128 << 10;
+/// Byte ranges are planned and fetched in pages, as the kernel reads them.
+pub const PAGE_BYTES: u64 = 4 << 10;
+pub const BLOCK_PAGES: u32 = (BLOCK_BYTES / PAGE_BYTES) as u32;
 /// Block numbers are 32 bits wide, which is enough for 512 TiB.
 pub const MAX_FILE_BYTES: u64 = BLOCK_BYTES * u32::MAX as u64;
 
@@ -55,6 +58,12 @@ pub(super) fn prefix<const N: usize>(hash: blake3::Hash) -> [u8; N] {
 pub fn blocks_of(bytes: Range<u64>) -> Range<u32> {
     let index = |block: u64| u32::try_from(block).unwrap_or(u32::MAX);
     index(bytes.start / BLOCK_BYTES)..index(bytes.end.div_ceil(BLOCK_BYTES))
+}
+
+/// The pages that hold any of `bytes`, within the first 16 TiB of a file.
+pub fn pages_of(bytes: Range<u64>) -> Range<u32> {
+    let index = |page: u64| page.min(u64::from(u32::MAX - 1)) as u32;
+    index(bytes.start / PAGE_BYTES)..index(bytes.end.div_ceil(PAGE_BYTES))
 }
 
 /// Where `blocks` lie in a file of `size` bytes.

@@ -15,7 +15,10 @@ mod room;
 mod store;
 mod tier;
 
-pub use key::{BLOCK_BYTES, BlockKey, FileKey, MAX_FILE_BYTES, blocks_of, bytes_of};
+pub use key::{
+    BLOCK_BYTES, BLOCK_PAGES, BlockKey, FileKey, MAX_FILE_BYTES, PAGE_BYTES, blocks_of, bytes_of,
+    pages_of,
+};
 pub use policy::{Claim, NextUse, Oracle};
 pub use restore::Footprint;
 

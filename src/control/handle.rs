@@ -1,6 +1,6 @@
 //! What each request does. None tells or does more than its caller could through the mount.
 
-use super::{Info, Reply, Request};
+use super::{Info, Reply, Request, samples};
 use crate::{
     catalog::{Caller, FileId},
     prefetch::wire,
@@ -12,11 +12,14 @@ use serde_json::{Value, json, to_value};
 use std::sync::Arc;
 
 const MAX_HEAD_BYTES: usize = 4096;
+const MAX_NAME_BYTES: usize = 256;
 
 pub struct Call {
     pub vfs: Arc<Vfs>,
     pub supervisor_pid: u32,
     pub caller: Caller,
+    /// The caller's thread, or 0 if the daemon cannot see it.
+    pub thread: u32,
     /// The directory that got the request.
     pub dir: FileId,
 }
@@ -34,6 +37,7 @@ async fn run(call: Call, message: Bytes, progress: &(dyn Fn(Vec<u8>) + Sync)) ->
         vfs,
         supervisor_pid,
         caller,
+        thread,
         dir,
     } = call;
     let head_len = memchr::memchr(b'\n', &message).unwrap_or(message.len());
@@ -43,6 +47,15 @@ async fn run(call: Call, message: Bytes, progress: &(dyn Fn(Vec<u8>) + Sync)) ->
     );
     let request = serde_json::from_slice(&message[..head_len])
         .context("the daemon does not know this request")?;
+    if let Request::Plan { name: Some(name) }
+    | Request::Loader { name, .. }
+    | Request::Record { dataset: name } = &request
+    {
+        ensure!(
+            name.len() <= MAX_NAME_BYTES,
+            "a name may have {MAX_NAME_BYTES} bytes"
+        );
+    }
     let body = message.slice((head_len + 1).min(message.len())..);
     let (catalog, prefetcher) = (&vfs.catalog, &vfs.prefetcher);
     let only_operator = |action: &str| {
@@ -77,6 +90,26 @@ async fn run(call: Call, message: Bytes, progress: &(dyn Fn(Vec<u8>) + Sync)) ->
         Request::Forget { name } => {
             prefetcher.forget_plan(caller.uid, &name);
             Value::Null
+        }
+        Request::Loader {
+            name,
+            method,
+            reason,
+        } => {
+            prefetcher.describe_loader(caller.uid, &name, &method, reason.as_deref());
+            Value::Null
+        }
+        Request::Record { dataset } => {
+            ensure!(
+                thread != 0,
+                "the daemon cannot see the job's threads from its pid namespace"
+            );
+            prefetcher.record((caller.uid, thread), dataset, &samples::starts(&body)?)?;
+            Value::Null
+        }
+        Request::Recall { dataset } => {
+            let recalled = prefetcher.recall(caller.uid, dataset, &samples::indices(&body)?);
+            samples::describe(catalog, &caller, dir, &recalled)
         }
         Request::Refresh => {
             ensure!(

@@ -5,6 +5,7 @@ pub mod frame;
 mod handle;
 pub mod order_file;
 pub mod probe;
+mod samples;
 mod server;
 
 pub use client::Client;
@@ -22,9 +23,27 @@ pub enum Request {
     Info,
     Stats,
     Probe,
-    Plan { name: Option<String> },
-    Position { name: String, position: u64 },
-    Forget { name: String },
+    Plan {
+        name: Option<String>,
+    },
+    Position {
+        name: String,
+        position: u64,
+    },
+    Forget {
+        name: String,
+    },
+    Loader {
+        name: String,
+        method: String,
+        reason: Option<String>,
+    },
+    Record {
+        dataset: String,
+    },
+    Recall {
+        dataset: String,
+    },
     Refresh,
     Warm(WarmOptions),
     Evict,

@@ -9,7 +9,7 @@ use super::{
     handle::{Call, handle},
 };
 use crate::{
-    catalog::{Caller, FileId},
+    catalog::{FileId, Requester},
     vfs::Vfs,
 };
 use foldhash::HashMap;
@@ -77,12 +77,11 @@ impl Server {
         }
     }
 
-    /// Takes a frame that `uid` sent to `dir`, and gives `answer` the frame that goes back.
+    /// Takes a frame that `sender` sent to `dir`, and gives `answer` the frame that goes back.
     pub fn receive(
         self: &Arc<Self>,
         dir: FileId,
-        uid: u32,
-        caller: impl FnOnce() -> Caller,
+        sender: Requester,
         frame: &[u8],
         answer: impl FnOnce(Vec<u8>) + Send + 'static,
     ) {
@@ -92,8 +91,8 @@ impl Server {
                 return answer(Frame::of(Kind::Refused, 0, reason.as_bytes(), 0).encode());
             }
         };
-        let key = (uid, frame.exchange);
-        let mut status = match self.accept(key, dir, caller, &frame) {
+        let key = (sender.uid, frame.exchange);
+        let mut status = match self.accept(key, dir, sender, &frame) {
             Ok(status) => status,
             Err((kind, text)) => {
                 return answer(Frame::of(kind, key.1, text.as_bytes(), 0).encode());
@@ -134,7 +133,7 @@ impl Server {
         &self,
         key: (u32, u64),
         dir: FileId,
-        caller: impl FnOnce() -> Caller,
+        sender: Requester,
         frame: &Frame<'_>,
     ) -> Result<watch::Receiver<Status>, (Kind, String)> {
         let mut exchanges = self.exchanges.lock();
@@ -187,7 +186,8 @@ impl Server {
         let call = Call {
             vfs: self.vfs.clone(),
             supervisor_pid: self.supervisor_pid,
-            caller: caller(),
+            caller: sender.caller(),
+            thread: sender.thread,
             dir,
         };
         let message = std::mem::take(message).into();

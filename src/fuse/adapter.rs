@@ -359,15 +359,14 @@ impl Filesystem for Adapter {
         let id = file_id!(self, ino, reply);
         match self.vfs.catalog.nodes.kind(id) {
             Kind::Directory if command == ioctl::REQUEST && request.uid().is_some() => {
-                let requester = process::requester(request);
-                let (uid, caller) = (requester.uid, move || requester.caller());
+                let sender = process::requester(request);
                 self.control
-                    .receive(id, uid, caller, frame, |answer| reply.ioctl(0, &answer));
+                    .receive(id, sender, frame, |answer| reply.ioctl(0, &answer));
             }
             kind => {
                 // Python asks each file that it opens whether it is a terminal.
                 if kind == Kind::File {
-                    self.vfs.opened(id, request.pid());
+                    self.vfs.opened(id, process::requester(request));
                 }
                 reply.error(Errno::ENOTTY);
             }

@@ -3,7 +3,7 @@
 
 use super::{Item, Prefetcher, order::Order, plan::Label, wire};
 use crate::{
-    cache::blocks_of,
+    cache::pages_of,
     catalog::{Caller, FileId},
     source::Kind,
 };
@@ -24,7 +24,6 @@ const PARALLEL_LOOKUPS: usize = 128;
 /// A shorter order is looked up name by name, since its directories may be huge.
 const LIST_FROM_ENTRIES: u32 = 256;
 const STAT_FIRST_ENTRIES: u64 = 2048;
-const MAX_NAME_BYTES: usize = 256;
 
 /// How far the paths of an order have been found.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -63,12 +62,6 @@ impl Prefetcher {
         name: Option<String>,
         body: bytes::Bytes,
     ) -> Result<Receipt> {
-        if name
-            .as_ref()
-            .is_some_and(|name| name.len() > MAX_NAME_BYTES)
-        {
-            bail!("a plan's name may have {MAX_NAME_BYTES} bytes");
-        }
         let (report, mut reports) = watch::channel(Receipt::default());
         let prefetcher = self.clone();
         let mut intake = tokio::spawn(async move {
@@ -139,14 +132,10 @@ impl Prefetcher {
                     }
                     None => receipt.miss(entry.path),
                 }
-                items.push(match (file, entry.bytes.clone().map(blocks_of)) {
+                items.push(match (file, entry.bytes.clone().map(pages_of)) {
                     (None, _) => Item::MISSING,
                     (Some(file), None) => Item::whole(file),
-                    (Some(file), Some(blocks)) => Item {
-                        file,
-                        first: blocks.start,
-                        end: blocks.end,
-                    },
+                    (Some(file), Some(pages)) => Item::of_pages(file, pages),
                 });
             }
             // Prefetch must not run dry behind a long batch of slow lookups.

@@ -19,18 +19,23 @@ struct Kept {
     position: u32,
 }
 
+/// The key changes with the layout, so that an upgraded process ignores plans that it would misread.
+fn hash(body: &[u8]) -> blake3::Hash {
+    blake3::keyed_hash(b"aicache plans, layout 2: pages  ", body)
+}
+
 /// Fills in the header at the start of `bytes`: the length of the rest, and its hash.
 fn seal(bytes: &mut [u8]) {
     let (header, body) = bytes.split_at_mut(HEADER_BYTES);
     header[..8].copy_from_slice(&(body.len() as u64).to_le_bytes());
-    header[8..].copy_from_slice(blake3::hash(body).as_bytes());
+    header[8..].copy_from_slice(hash(body).as_bytes());
 }
 
 fn unseal(bytes: &[u8]) -> Option<Vec<Kept>> {
     let (len, rest) = bytes.split_first_chunk()?;
-    let (hash, rest) = rest.split_first_chunk()?;
+    let (sum, rest) = rest.split_first_chunk()?;
     let mut body = rest.get(..u64::from_le_bytes(*len) as usize)?;
-    (blake3::hash(body) == *hash).then_some(())?;
+    (hash(body) == *sum).then_some(())?;
     let next = || {
         postcard::take_from_bytes(body)
             .ok()
@@ -127,7 +132,7 @@ mod tests {
         let body = b"\xe8\x07\x01\x03job\x04\x01\x01x\x01\x01\x02\x02\x07\x00\xff\xff\xff\xff\x0f\x08\x02\x05\x01";
         let golden = [
             &[26, 0, 0, 0, 0, 0, 0, 0][..],
-            blake3::hash(body).as_bytes(),
+            blake3::keyed_hash(b"aicache plans, layout 2: pages  ", body).as_bytes(),
             body,
         ]
         .concat();

@@ -4,7 +4,9 @@
 
 mod bits;
 mod intake;
+mod item;
 mod keep;
+mod loaders;
 mod order;
 mod pass;
 mod passes;
@@ -13,13 +15,16 @@ mod plan;
 mod plans;
 mod predictors;
 mod reads;
+mod recording;
 mod stream;
 mod sweep;
 mod warm;
 pub mod wire;
 
 pub use intake::Receipt;
+pub use item::Item;
 pub use reads::Read;
+pub use recording::Start;
 pub use warm::{WarmOptions, WarmProgress};
 
 use crate::{
@@ -28,19 +33,19 @@ use crate::{
     fetch::{Fetcher, Progress, Sample},
     pool::Pool,
     source::Kind,
-    stats::{PassStats, PlanStats},
+    stats::Stats,
 };
 use parking_lot::Mutex;
 use predictors::{Predictors, Step};
+use recording::Recorder;
 use std::{
     fs::File,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, UNIX_EPOCH},
 };
-use sweep::Item;
 use tokio::time::Instant;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -57,6 +62,9 @@ pub struct Prefetcher {
     predictors: Arc<Mutex<Predictors>>,
     /// Reads that found the predictors locked. No reader waits for them.
     inbox: Mutex<Vec<Read>>,
+    recorder: Mutex<Recorder>,
+    /// Whether the recorder logs any thread. Otherwise reads do not take its lock.
+    is_logging: AtomicBool,
     /// Holds the plans for the next serving process.
     memory: Mutex<File>,
     keeper: Pool,
@@ -73,12 +81,15 @@ impl Prefetcher {
         memory: File,
     ) -> Arc<Self> {
         let predictors = Predictors::new(catalog.clone(), cache.ram_bytes(), cache.disk_bytes());
+        let recorder = Recorder::new(cache.ram_bytes() / 4);
         let threads = cache.disk_threads().min(1);
         let predictors = Arc::new(Mutex::new(predictors));
         let prefetcher = Arc::new(Self {
             fetcher: Fetcher::new(catalog, cache, predictors.clone(), bandwidth),
             predictors,
             inbox: Mutex::default(),
+            recorder: Mutex::new(recorder),
+            is_logging: AtomicBool::new(false),
             memory: Mutex::new(memory),
             keeper: Pool::new("keep-plans", threads),
             pins_checked_at: AtomicU64::new(0),
@@ -89,7 +100,15 @@ impl Prefetcher {
         prefetcher
     }
 
-    pub fn note(&self, read: Read) {
+    /// Shows the predictors a read by `uid`.
+    pub fn note(&self, read: Read, uid: u32) {
+        if self.is_logging.load(Relaxed) {
+            let nodes = &self.fetcher.catalog.nodes;
+            let file_bytes = || nodes.attrs(read.id).map_or(0, |attrs| attrs.size);
+            let mut recorder = self.recorder.lock();
+            let nanos = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+            recorder.log(uid, &read, file_bytes, nanos);
+        }
         let due = match self.predictors.try_lock() {
             Some(mut predictors) => {
                 self.drain_inbox(&mut predictors) | predictors.observe(&read, Instant::now())
@@ -136,7 +155,12 @@ impl Prefetcher {
         let (fetcher, now) = (&self.fetcher, Instant::now());
         let mut predictors = self.predictors.lock();
         self.drain_inbox(&mut predictors);
-        predictors.tick(TICK, fetcher, now);
+        if predictors.tick(TICK, fetcher, now) {
+            let mut recorder = self.recorder.lock();
+            recorder.drop_lapsed(now);
+            self.is_logging.store(recorder.is_logging(), Relaxed);
+            predictors.recorded_bytes = recorder.bytes();
+        }
         predictors.start_round(now);
         let ended =
             (0..ROUND_STEPS).any(|_| match predictors.next(|depth| fetcher.has_room(depth)) {
@@ -235,6 +259,32 @@ impl Prefetcher {
         drop(plan);
     }
 
+    pub fn describe_loader(&self, uid: u32, name: &str, method: &str, reason: Option<&str>) {
+        (self.predictors.lock().plans.loaders).describe(uid, name, method, reason);
+    }
+
+    /// Learns what the samples in `starts` read, from the log of `reader`, a user and a thread.
+    pub fn record(
+        &self,
+        reader: (u32, u32),
+        dataset: String,
+        starts: &[Start],
+    ) -> anyhow::Result<()> {
+        let mut recorder = self.recorder.lock();
+        self.is_logging.store(true, Relaxed);
+        recorder.record(reader, dataset, starts, Instant::now())
+    }
+
+    pub fn recall(&self, uid: u32, dataset: String, indices: &[u64]) -> Vec<Vec<Item>> {
+        // Readers wait for the recorder's lock, so it is let go between chunks.
+        let recall = |chunk| {
+            self.recorder
+                .lock()
+                .recall(uid, dataset.clone(), chunk, Instant::now())
+        };
+        indices.chunks(1024).flat_map(recall).collect()
+    }
+
     /// Sends the blocks that are only in RAM to disk, as far as there is room.
     pub fn save_ram(&self) {
         let cache = &self.fetcher.cache;
@@ -243,19 +293,22 @@ impl Prefetcher {
         }
     }
 
-    /// Users other than the operator see their own plans alone.
-    pub fn stats(&self, caller: &Caller) -> (Vec<PlanStats>, Vec<PassStats>) {
+    /// Fills in what the predictors know. Users other than the operator see their own plans alone.
+    pub fn add_stats(&self, stats: &mut Stats, caller: &Caller) {
         let (nodes, now) = (&self.fetcher.catalog.nodes, Instant::now());
         let mut predictors = self.predictors.lock();
         self.drain_inbox(&mut predictors);
+        let may_see = |uid| caller.is_operator || uid == caller.uid;
         let plans = predictors.plans.all.iter();
-        let plans = plans.filter(|plan| caller.is_operator || plan.label.uid == caller.uid);
+        stats.plans = (plans.filter(|plan| may_see(plan.label.uid)))
+            .map(|plan| plan.stats(nodes, predictors.cache_bytes, now))
+            .collect();
+        stats.loaders = predictors
+            .plans
+            .loader_stats()
+            .filter(|it| may_see(it.uid))
+            .collect();
         let passes = predictors.passes.all.iter().filter(|_| caller.is_operator);
-        (
-            plans
-                .map(|plan| plan.stats(nodes, predictors.cache_bytes, now))
-                .collect(),
-            passes.map(|pass| pass.stats(nodes, now)).collect(),
-        )
+        stats.passes = passes.map(|pass| pass.stats(nodes, now)).collect();
     }
 }

@@ -6,9 +6,9 @@ use std::{collections::BTreeSet, ops::Range};
 
 /// An item and its place in the index.
 const ENTRY_BYTES: u64 = 32;
-/// Stands for the first block in the index's key of a whole file.
+/// Stands for the first page in the index's key of a whole file.
 const WHOLE: u32 = u32::MAX;
-/// Byte ranges near one block that are looked at.
+/// Byte ranges near one read that are looked at.
 const MAX_RANGES: usize = 256;
 const SAMPLED_ITEMS: usize = 1024;
 
@@ -17,19 +17,12 @@ pub struct Order {
     pub items: Vec<Item>,
     /// Where each epoch ends, known from the start.
     pub epoch_ends: Vec<u32>,
-    /// File, first block, position.
+    /// File, first page, position.
     index: BTreeSet<(FileId, u32, u32)>,
-    /// Blocks in the longest byte range.
+    /// Pages in the longest byte range.
     longest: u32,
     /// The lowest directory that holds every item.
     pub root: FileId,
-}
-
-impl Item {
-    pub fn covers(&self, spot: &Spot) -> bool {
-        self.file == spot.file
-            && (self.is_whole() || (self.first < spot.blocks.end && spot.blocks.start < self.end))
-    }
 }
 
 impl Order {
@@ -96,10 +89,10 @@ impl Order {
             .range((file, WHOLE, from)..=(file, WHOLE, u32::MAX));
         let mut positions: Vec<u32> = whole.take(FEW).map(|key| key.2).collect();
         if self.longest > 0 {
-            let earliest = spot.blocks.start.saturating_sub(self.longest - 1);
+            let earliest = spot.pages.start.saturating_sub(self.longest - 1);
             let near = self
                 .index
-                .range((file, earliest, 0)..(file, spot.blocks.end, 0));
+                .range((file, earliest, 0)..(file, spot.pages.end, 0));
             let near = near.rev().take(MAX_RANGES).map(|key| key.2);
             positions.extend(near.filter(|&at| at >= from && self.items[at as usize].covers(spot)));
             positions.sort_unstable();
@@ -125,8 +118,8 @@ impl Order {
         let kept_minus_dropped = earlier
             .filter(|item| item.file != FileId::NONE)
             .map(|item| {
-                let (file, blocks) = (item.file, item.first..item.first.saturating_add(1));
-                let next = self.positions(&Spot { file, blocks }, positions.start);
+                let (file, pages) = (item.file, item.first..item.first.saturating_add(1));
+                let next = self.positions(&Spot { file, pages }, positions.start);
                 if next.first().is_some_and(|at| positions.contains(at)) {
                     1
                 } else {

@@ -3,11 +3,12 @@
 //! Users share equally, and each user's plans share that user's part.
 
 use super::{
+    loaders::Loaders,
     order::Order,
     plan::{Label, Plan},
     reads::{History, LAPSE, Read},
 };
-use crate::cache::BLOCK_BYTES;
+use crate::{cache::BLOCK_BYTES, stats::LoaderStats};
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use tokio::time::Instant;
@@ -19,6 +20,7 @@ pub const MAX_ENTRIES_OF_USER: u64 = 128 << 20;
 #[derive(Default)]
 pub struct Plans {
     pub all: Vec<Plan>,
+    pub loaders: Loaders,
     last_id: u64,
     /// Set when a plan comes, goes or has been looked up.
     pub changed: bool,
@@ -64,32 +66,44 @@ impl Plans {
     }
 
     pub fn by_name(&mut self, uid: u32, name: &str) -> Option<&mut Plan> {
-        let is_it =
-            |plan: &&mut Plan| plan.label.uid == uid && plan.label.name.as_deref() == Some(name);
-        self.all.iter_mut().find(is_it)
+        self.all.iter_mut().find(|plan| plan.label.is(uid, name))
     }
 
     pub fn remove(&mut self, uid: u32, name: &str) -> Option<Plan> {
         let id = self.by_name(uid, name)?.id;
         self.changed = true;
-        self.all.extract_if(.., |plan| plan.id == id).next()
+        let plan = self.all.extract_if(.., |plan| plan.id == id).next()?;
+        self.loaders.add(uid, name, plan.traffic());
+        Some(plan)
+    }
+
+    pub fn loader_stats(&self) -> impl Iterator<Item = LoaderStats> {
+        self.loaders.iter().cloned().map(|mut loader| {
+            if let Some(plan) = self
+                .all
+                .iter()
+                .find(|plan| plan.label.is(loader.uid, &loader.name))
+            {
+                loader.has_plan = true;
+                loader.traffic += plan.traffic();
+            }
+            loader
+        })
     }
 
     /// Whether some plan's reader made `read`.
-    pub fn observe(
-        &mut self,
-        read: &Read,
-        starts_file: bool,
-        history: &History,
-        now: Instant,
-    ) -> bool {
+    pub fn observe(&mut self, read: &Read, history: &History, now: Instant) -> bool {
         let mut claimed = false;
         for plan in &mut self.all {
-            claimed |= plan.claim(read, history, now);
+            if plan.claim(read, history, now) {
+                plan.count(read);
+                claimed = true;
+            }
         }
         if !claimed {
+            let is_new = !history.is_continued_by(read);
             for plan in &mut self.all {
-                plan.see_stray(read, starts_file, now);
+                plan.see_stray(read, is_new, now);
             }
         }
         claimed
@@ -97,15 +111,19 @@ impl Plans {
 
     pub fn drop_lapsed(&mut self, now: Instant) {
         let newest: HashMap<u32, u64> = self.all.iter().map(|p| (p.label.uid, p.id)).collect();
-        let before = self.all.len();
-        self.all.retain(|plan| {
+        let lapsed = self.all.extract_if(.., |plan| {
             let is_superseded = plan.label.name.is_none()
                 && plan.is_finished()
                 && newest.get(&plan.label.uid) != Some(&plan.id)
                 && !plan.pace.is_expected_back(now);
-            now - plan.pace.last < LAPSE && !is_superseded
+            now - plan.pace.last >= LAPSE || is_superseded
         });
-        self.changed |= self.all.len() != before;
+        for plan in lapsed {
+            self.changed = true;
+            if let Some(name) = &plan.label.name {
+                self.loaders.add(plan.label.uid, name, plan.traffic());
+            }
+        }
     }
 
     /// Divides `window_bytes` for one round of prefetch.

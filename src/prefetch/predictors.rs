@@ -7,7 +7,7 @@ use super::{
     bits::Bits,
     passes::Passes,
     plans::Plans,
-    reads::{History, Read, SILENCE, Spot},
+    reads::{History, Read, SILENCE},
     stream::{self, Streams},
     sweep::{Confirming, Item, Request, Sweep},
 };
@@ -52,6 +52,8 @@ pub struct Predictors {
     history: History,
     pub confirming: Confirming,
     pub cache_bytes: u64,
+    /// The memory that recordings took at the last tick.
+    pub recorded_bytes: u64,
     /// What plans need.
     window: Window,
     /// What plans and streams have in this round.
@@ -75,6 +77,7 @@ impl Predictors {
             history: History::default(),
             confirming: Confirming::default(),
             cache_bytes: ram_bytes + disk_bytes,
+            recorded_bytes: 0,
             window,
             window_bytes: window.least,
             planned_read_waited: false,
@@ -94,7 +97,7 @@ impl Predictors {
             .last_of(read.thread)
             .is_none_or(|last| last.file != read.file);
         let (mut due, mut range_end) = (was_silent, None);
-        if self.plans.observe(read, starts_file, &self.history, now) {
+        if self.plans.observe(read, &self.history, now) {
             range_end = self
                 .plans
                 .all
@@ -114,11 +117,11 @@ impl Predictors {
         due || self.plans.all.iter().any(|plan| plan.can_go_on())
     }
 
-    /// Drops what has lapsed and takes measurements, if `interval` has passed.
-    pub fn tick(&mut self, interval: Duration, fetcher: &Fetcher, now: Instant) {
+    /// Drops what has lapsed and takes measurements, if `interval` has passed. Says whether it has.
+    pub fn tick(&mut self, interval: Duration, fetcher: &Fetcher, now: Instant) -> bool {
         let elapsed = now - self.last_tick;
         if elapsed < interval {
-            return;
+            return false;
         }
         (self.last_tick, self.wasted_bytes) = (now, fetcher.cache.wasted_bytes());
         self.window.adapt(
@@ -135,6 +138,7 @@ impl Predictors {
         for pass in &mut self.passes.all {
             pass.weigh_waste(self.wasted_bytes);
         }
+        true
     }
 
     pub fn start_round(&mut self, now: Instant) {
@@ -258,7 +262,9 @@ impl Predictors {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.plans.bytes() + self.passes.all.iter().map(|pass| pass.bytes()).sum::<u64>()
+        self.recorded_bytes
+            + self.plans.bytes()
+            + self.passes.all.iter().map(|pass| pass.bytes()).sum::<u64>()
     }
 }
 
@@ -279,13 +285,12 @@ impl Oracle for Predictors {
                 NextUse::Never
             };
         }
-        let (file, blocks) = (nodes.origin(id), block..block + 1);
-        let spot = Spot { file, blocks };
+        let file = nodes.origin(id);
         let plans = self
             .plans
             .all
             .iter()
-            .map(|plan| plan.next_use(&spot, nodes, now));
+            .map(|plan| plan.next_use(file, block, nodes, now));
         let passes = self
             .passes
             .all

@@ -3,7 +3,10 @@
 //! The kernel's page cache hides some reads, and workers overtake each other, so all that can be
 //! relied on is that each thread goes through its own part of an order from first to last.
 
-use crate::{cache::blocks_of, catalog::FileId};
+use crate::{
+    cache::{BLOCK_PAGES, pages_of},
+    catalog::FileId,
+};
 use foldhash::HashMap;
 use std::{collections::VecDeque, ops::Range, time::Duration};
 use tokio::time::Instant;
@@ -15,6 +18,8 @@ pub const LAPSE: Duration = Duration::from_secs(600);
 /// Threads that are told apart.
 pub const MAX_THREADS: usize = 4096;
 const RECENT_READS: usize = 32;
+/// How much of the end of a run of reads is remembered, which is more than the kernel reads ahead.
+const RUN_PAGES: u32 = 4 * BLOCK_PAGES;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 
 /// A read, or with no bytes an open.
@@ -34,17 +39,17 @@ pub struct Read {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Spot {
     pub file: FileId,
-    pub blocks: Range<u32>,
+    pub pages: Range<u32>,
 }
 
 impl Read {
     pub fn spot(&self) -> Spot {
-        let (file, blocks) = (self.file, blocks_of(self.bytes.clone()));
-        Spot { file, blocks }
+        let (file, pages) = (self.file, pages_of(self.bytes.clone()));
+        Spot { file, pages }
     }
 }
 
-/// The last reads of each thread, and of all together.
+/// The last reads of each thread, and of all together. Reads that continue each other count as one.
 #[derive(Default)]
 pub struct History {
     by_thread: HashMap<u32, (Spot, Instant)>,
@@ -56,15 +61,29 @@ impl History {
         self.by_thread.get(&thread).map(|(spot, _)| spot)
     }
 
-    pub fn record(&mut self, read: &Read, now: Instant) {
+    /// Whether `read` continues its thread's last read. The kernel's reads may overtake each other.
+    pub fn is_continued_by(&self, read: &Read) -> bool {
         let spot = read.spot();
-        let goes_on = self.last_of(read.thread).is_some_and(|last| {
-            last.file == spot.file
-                && (last.blocks.start..=last.blocks.end).contains(&spot.blocks.start)
-        });
-        if !goes_on {
-            self.recent.truncate(RECENT_READS - 1);
-            self.recent.push_front(spot.clone());
+        self.last_of(read.thread).is_some_and(|last| {
+            let near = last.pages.start..=last.pages.end.saturating_add(BLOCK_PAGES);
+            last.file == spot.file && (spot.pages.is_empty() || near.contains(&spot.pages.start))
+        })
+    }
+
+    pub fn record(&mut self, read: &Read, now: Instant) {
+        let mut spot = read.spot();
+        match self
+            .last_of(read.thread)
+            .filter(|_| self.is_continued_by(read))
+        {
+            Some(last) => {
+                let end = last.pages.end.max(spot.pages.end);
+                spot.pages = last.pages.start.max(end.saturating_sub(RUN_PAGES))..end;
+            }
+            None => {
+                self.recent.truncate(RECENT_READS - 1);
+                self.recent.push_front(spot.clone());
+            }
         }
         if self.by_thread.len() >= MAX_THREADS {
             self.by_thread.clear();

@@ -2,45 +2,18 @@
 //!
 //! A file cannot be fetched until its version is known, so the cursor has that found out ahead of it.
 
+pub use super::item::Item;
 use crate::{
-    cache::blocks_of,
     catalog::{FileId, Nodes},
     fetch::{Progress, Want},
 };
 use foldhash::HashSet;
-use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
 const CONFIRM_AHEAD: u32 = 512;
 const MAX_CONFIRMING: usize = 192;
 /// Items passed over in one call, which bounds how long the caller holds its lock.
 const MAX_SKIPPED: u32 = 4096;
-
-/// Some blocks of whichever version of a file is the latest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Item {
-    pub file: FileId,
-    pub first: u32,
-    /// `u32::MAX` for the whole file.
-    pub end: u32,
-}
-
-impl Item {
-    pub const MISSING: Self = Self::whole(FileId::NONE);
-
-    pub const fn whole(file: FileId) -> Self {
-        let (first, end) = (0, u32::MAX);
-        Self { file, first, end }
-    }
-
-    pub fn is_whole(&self) -> bool {
-        (self.first, self.end) == (0, u32::MAX)
-    }
-
-    pub fn blocks(&self, file_bytes: u64) -> Range<u32> {
-        self.first..self.end.min(blocks_of(0..file_bytes).end)
-    }
-}
 
 /// What a predictor asks of the fetcher.
 pub struct Request {

@@ -233,8 +233,7 @@ impl Vfs {
 
     pub fn stats_for(&self, caller: &Caller) -> Stats {
         let (ram, disk, prefetch) = self.cache.stats();
-        let (plans, passes) = self.prefetcher.stats(caller);
-        Stats {
+        let mut stats = Stats {
             pid: std::process::id(),
             source: self.catalog.source.stats(),
             reads: self.reads.stats(),
@@ -246,8 +245,9 @@ impl Vfs {
             ram,
             disk,
             catalog: self.catalog.stats(),
-            plans,
-            passes,
-        }
+            ..Stats::default()
+        };
+        self.prefetcher.add_stats(&mut stats, caller);
+        stats
     }
 }

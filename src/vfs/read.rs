@@ -187,7 +187,7 @@ impl Vfs {
             self.reads.count(Some(slowest), &bytes);
             let blocks = blocks.into_iter().flatten().collect();
             // Before the reply, or the reader's next read could overtake this one.
-            self.prefetcher.note(read);
+            self.prefetcher.note(read, reader.uid);
             return Outcome::Now(Data::cached(blocks, bytes));
         }
         let demand = self
@@ -195,7 +195,7 @@ impl Vfs {
             .demand(&sample, blocks_of(bytes.clone()).start, blocks);
         (read.fetched_bytes, read.waits_for_source) =
             (demand.fetched_bytes, demand.waits_for_source);
-        self.prefetcher.note(read);
+        self.prefetcher.note(read, reader.uid);
         self.record_end(&sample);
         let (vfs, start) = (self.clone(), Instant::now());
         let later = async move {
@@ -324,8 +324,9 @@ impl Vfs {
     }
 
     /// Notes that `id` has been opened, which is all that shows of a read from the page cache.
-    pub fn opened(&self, id: FileId, thread: u32) {
-        self.prefetcher.note(self.describe(id, 0..0, 0, thread));
+    pub fn opened(&self, id: FileId, reader: Requester) {
+        self.prefetcher
+            .note(self.describe(id, 0..0, 0, reader.thread), reader.uid);
     }
 
     fn describe(&self, id: FileId, bytes: Range<u64>, file_bytes: u64, thread: u32) -> Read {

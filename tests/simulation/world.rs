@@ -292,7 +292,8 @@ impl World {
         }
         // As Python does, which gives prefetch a turn between the open and the read.
         if bytes == (0..self.store.size) && thread.is_multiple_of(2) {
-            self.vfs.opened(id, thread);
+            self.vfs
+                .opened(id, aicache::catalog::Requester::root(thread));
             tokio::task::yield_now().await;
         }
         for start in bytes.clone().step_by(READ_BYTES as usize) {

@@ -5,7 +5,7 @@ use super::{
     convert::{self, LEASE, send_attrs, send_data, send_done, send_entry},
 };
 use crate::{
-    fuse::{adapter, session},
+    fuse::{adapter, process, session},
     source::Kind,
     vfs::overlay::{New, Node, Overlay},
 };
@@ -252,7 +252,7 @@ impl Filesystem for OverlayAdapter {
             if flags.0 & libc::O_ACCMODE != libc::O_RDONLY {
                 return reply.error(Errno::EROFS);
             }
-            self.source.vfs.opened(id, request.pid());
+            self.source.vfs.opened(id, process::requester(request));
         }
         reply.opened(FileHandle(0), OPENED);
     }

@@ -5,7 +5,7 @@
 
 use super::Plan;
 use crate::{
-    cache::{BLOCK_BYTES, bytes_of},
+    cache::{PAGE_BYTES, bytes_of},
     prefetch::{
         reads::{History, MAX_THREADS, Read, SILENCE},
         sweep::{Item, Sweep},
@@ -116,21 +116,13 @@ impl Plan {
     /// Where the byte range that `thread` is reading ends, if it is reading one.
     pub fn range_end(&self, thread: u32) -> Option<u64> {
         let item = self.order.items[self.readers.get(&thread)?.current? as usize];
-        (!item.is_whole()).then(|| u64::from(item.end) * BLOCK_BYTES)
+        (!item.is_whole()).then(|| u64::from(item.end) * PAGE_BYTES)
     }
 
     /// Notes a read that no plan has claimed. It may be the first of a new reader.
-    pub fn see_stray(&mut self, read: &Read, starts_file: bool, now: Instant) {
-        if starts_file {
+    pub fn see_stray(&mut self, read: &Read, is_new: bool, now: Instant) {
+        if is_new {
             self.match_share -= self.match_share / 16.0;
-        }
-        if starts_file
-            || self
-                .order
-                .items
-                .first()
-                .is_some_and(|item| !item.is_whole())
-        {
             self.touch_nearby(read, now);
         }
     }

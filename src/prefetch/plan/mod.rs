@@ -5,14 +5,14 @@ mod follow;
 use super::{
     bits::Bits,
     order::Order,
-    reads::{Pace, SILENCE, Spot},
+    reads::{Pace, Read, SILENCE, Spot},
     sweep::{Confirming, Request, Sweep},
 };
 use crate::{
-    cache::{BLOCK_BYTES, Claim, NextUse, bytes_of},
+    cache::{BLOCK_BYTES, Claim, NextUse, bytes_of, pages_of},
     catalog::{Catalog, FileId, Nodes},
     fetch::{Progress, Want},
-    stats::PlanStats,
+    stats::{PlanStats, Traffic},
 };
 use foldhash::HashMap;
 use follow::{REACH, Reader};
@@ -34,6 +34,12 @@ pub struct Label {
     pub examples: Vec<String>,
     /// Its epochs are different parts of one dataset, as a rank's are.
     pub rotates: bool,
+}
+
+impl Label {
+    pub fn is(&self, uid: u32, name: &str) -> bool {
+        self.uid == uid && self.name.as_deref() == Some(name)
+    }
 }
 
 /// Blocks of an entry that wait in the window.
@@ -68,7 +74,10 @@ pub struct Plan {
     confirmed_to: u32,
     /// `high` at the last tick, and entries a second.
     speed: (u32, f32),
+    /// For each epoch.
     fetched_bytes: Vec<u64>,
+    reads: u64,
+    waited_reads: u64,
 }
 
 impl Plan {
@@ -95,6 +104,8 @@ impl Plan {
             match_share: 0.5,
             confirmed_to: 0,
             speed: (0, 0.0),
+            reads: 0,
+            waited_reads: 0,
         }
     }
 
@@ -218,12 +229,28 @@ impl Plan {
         }
     }
 
-    pub fn next_use(&self, spot: &Spot, nodes: &Nodes, now: Instant) -> NextUse {
+    /// Counts a read that it has claimed.
+    pub fn count(&mut self, read: &Read) {
+        self.reads += u64::from(!read.bytes.is_empty());
+        self.waited_reads += u64::from(read.waits_for_source);
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        Traffic {
+            reads: self.reads,
+            waited_reads: self.waited_reads,
+            fetched_bytes: self.fetched_bytes.iter().sum(),
+        }
+    }
+
+    pub fn next_use(&self, file: FileId, block: u32, nodes: &Nodes, now: Instant) -> NextUse {
+        let pages = pages_of(bytes_of(block..block + 1, u64::MAX));
+        let spot = &Spot { file, pages };
         let ahead = self.order.positions(spot, self.low);
         let is_held = |at| {
             self.holds
                 .get(at)
-                .is_some_and(|hold| spot.blocks.start < hold.end_block)
+                .is_some_and(|hold| block < hold.end_block)
         };
         if ahead.iter().any(is_held) {
             return NextUse::Soon;
