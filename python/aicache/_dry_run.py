@@ -14,7 +14,8 @@ from contextlib import suppress
 from typing import Any, Iterator, NamedTuple, Sequence
 
 from . import _renaming
-from ._touches import Range, Script, Watcher, suffix
+from ._records import suffix
+from ._touches import Range, Script, Watcher
 
 _PROBES = 4
 # A file of up to this size is planned whole, however little of it a sample reads.
@@ -32,13 +33,24 @@ _INDEX_RATIO = 16
 # Dry runs may make one short read for this many samples, beyond those that any index needs.
 _SAMPLES_A_SHORT_READ = 16
 _FREE_SHORT_READS = 256
+_MAX_REASON_CHARS = 200
 _TO_THE_END = 1 << 30
+NOTHING_READ = "its samples read nothing from a mount"
+_RANDOM = "an index reads something else each time"
 _DEPENDS = "what an index reads depends on the data"
 _TOO_SLOW = "a dry run takes too long"
 
 
 class Unforeseeable(Exception):
-    """No recipe works for a dataset. The text says why."""
+    """No recipe works for a dataset. `places` are some that its samples were seen to read."""
+
+    def __init__(self, reason: str, places: Sequence[str | Range] = ()) -> None:
+        super().__init__(reason, places)
+        self.reason, self.places = " ".join(reason.split())[:_MAX_REASON_CHARS], places
+
+    @property
+    def can_be_recorded(self) -> bool:
+        return self.reason not in (NOTHING_READ, _RANDOM)
 
 
 class Recipe(NamedTuple):
@@ -48,6 +60,7 @@ class Recipe(NamedTuple):
     kept: Sequence[int] | None  # which of the opened files repeat, if not all of them
     derived: Sequence[tuple[int, _renaming.Renaming]]  # later files, each from an opened one
     has_ranges: bool
+    unforeseen: Sequence[str | Range] = ()  # what the first samples read beyond their dry runs
 
     def foresee(self, watcher: Watcher, dataset: Any, key: Any) -> list[str | Range]:
         watcher.run(dataset, key, self.script)
@@ -71,6 +84,10 @@ class _Probe(NamedTuple):
     is_random: bool
     is_kept: bool  # whether the second load touched nothing
 
+    @property
+    def places(self) -> list[str | Range]:
+        return [*filter(None, self.files), *self.ranges]
+
 
 def _limit_cpu() -> None:
     """Ends this process if it computes for long before the next call."""
@@ -83,13 +100,20 @@ def study(watcher: Watcher, dataset: Any, keys: Sequence[Any]) -> Recipe:
     """Finds a recipe from the first few of `keys`."""
     distinct = list({repr(key): key for key in keys}.values())
     probes = [_probe(watcher, dataset, key) for key in distinct[:_PROBES]]
-    if not any(any(probe.files) or probe.ranges for probe in probes):
+    if not any(probe.places for probe in probes):
         if watcher.error is not None:
             error = watcher.error
             raise Unforeseeable(f"a dry run fails with {type(error).__name__}: {error}")
-        if any(probe.is_random for probe in probes):
-            raise Unforeseeable("an index reads something else each time")
-        raise Unforeseeable("its samples read nothing from a mount")
+        is_random = any(probe.is_random for probe in probes)
+        raise Unforeseeable(_RANDOM if is_random else NOTHING_READ)
+    try:
+        return _choose(watcher, dataset, probes)
+    except Unforeseeable as error:
+        places = [place for probe in probes for place in probe.places]
+        raise Unforeseeable(error.reason, places) from None
+
+
+def _choose(watcher: Watcher, dataset: Any, probes: list[_Probe]) -> Recipe:
     if all(probe.is_kept for probe in probes):
         # The first load may also have opened what the dataset needs only once.
         return _unchecked_recipe(probes[1:] or probes)
@@ -105,7 +129,7 @@ def study(watcher: Watcher, dataset: Any, keys: Sequence[Any]) -> Recipe:
                 costs.append(time.process_time() - start)
             else:
                 if min(costs) <= seconds:
-                    return recipe
+                    return recipe._replace(unforeseen=_unforeseen(recipe, watcher, dataset, probes))
                 reason = _TOO_SLOW
     raise Unforeseeable(reason)
 
@@ -236,10 +260,23 @@ def _agrees(recipe: Recipe, watcher: Watcher, dataset: Any, probe: _Probe) -> bo
     if not set(files) <= set(probe.files):
         return False
     if not ranges:
-        return bool(files) or not (any(probe.files) or probe.ranges)
+        return bool(files) or not probe.places
     real = [part for part in probe.ranges if suffix(part[0]) not in recipe.script.indexes]
     foreseen, read = (sum(part[2] for part in parts) for parts in (ranges, real))
     return _overlap(ranges, real) >= _MIN_OVERLAP * max(foreseen, read)
+
+
+def _unforeseen(
+    recipe: Recipe, watcher: Watcher, dataset: Any, probes: list[_Probe]
+) -> list[str | Range]:
+    """The files, and the ranges of a recipe without any, that dry runs of the probes leave out."""
+    missed: list[str | Range] = []
+    for probe in probes:
+        foreseen = recipe.foresee(watcher, dataset, probe.key)
+        missed += [path for path in probe.files if path and path not in foreseen]
+        missed += [] if recipe.has_ranges else probe.ranges
+    # A file that every sample reads stays in the page cache.
+    return [place for place in missed if missed.count(place) == 1]
 
 
 def _overlap(ours: list[Range], theirs: list[Range]) -> int:

@@ -14,9 +14,9 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from typing import Iterator, Sequence
+from typing import Collection, Iterator, Sequence
 
-from . import _control, _notice
+from . import _control, _mounts, _notice
 from ._records import Entry, MountOrder, Records
 
 MAX_ENTRIES = 16_000_000
@@ -42,6 +42,7 @@ class Order(ABC):
         self.cancelled = False
         self.withdrawn = False
         self.is_slow = False
+        self.why_unplanned: str | None = None  # once it has been given up
         self.foreseen = False  # whether the plan that it replaces already covers its beginning
 
     @abstractmethod
@@ -50,6 +51,10 @@ class Order(ABC):
 
     @abstractmethod
     def steps_done(self) -> int: ...
+
+    @abstractmethod
+    def describe(self, has_plan: bool) -> tuple[str, str | None]:
+        """For `aicache stats`: how its entries were found, and why any are missing."""
 
     def cancel(self) -> None:
         """Makes `steps` end soon."""
@@ -63,6 +68,23 @@ class Order(ABC):
 
     def on_lapsed(self) -> None:  # noqa: B027
         """Learns that a daemon no longer holds its plan."""
+
+
+class Declined(Order):
+    """Takes the place of an order that could not be made, to say why."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__()
+        self._reason = reason
+
+    def steps(self) -> Iterator[Sequence[Entry] | None]:
+        return iter(())
+
+    def steps_done(self) -> int:
+        return 0
+
+    def describe(self, has_plan: bool) -> tuple[str, str | None]:
+        return "none", self._reason
 
 
 class Feed:
@@ -79,6 +101,7 @@ class Feed:
         self._held: set[tuple[str, str]] = set()  # the mount point and name of each plan sent
         self._sent: dict[str, MountOrder] = {}
         self._reported: dict[str, int] = {}
+        self._described: dict[str, tuple[str, str | None]] = {}
         self._thread = threading.Thread(target=self._run, name="aicache", daemon=True)
         _enrol(self)
         self._thread.start()
@@ -118,9 +141,10 @@ class Feed:
         with _notice.contained(order.failure):
             try:
                 records = self._write(order)
-            except Exception:
+            except Exception as error:
                 if order.cancelled:
                     return
+                order.why_unplanned = _notice.text_of(error)
                 order.on_useless()
                 raise
             finally:
@@ -133,6 +157,7 @@ class Feed:
                 if self._plan(point, self._name, part):
                     self._sent[point] = part
                 part.body = bytearray()
+        self._describe(order, self._sent)
         self._forget_all_but({(point, self._name) for point in self._sent})
 
     def _write(self, order: Order) -> Records:
@@ -154,6 +179,7 @@ class Feed:
                 for point, part in records.by_mount.items():
                     if self._plan(point, self._preview_name, part):
                         _report(point, self._preview_name, part.position(order.steps_done()))
+                self._describe(order, records.by_mount)
             records.add_step(step)
             entries += len(step)
             if entries >= yield_at:
@@ -169,6 +195,19 @@ class Feed:
             return True
         return False
 
+    def _describe(self, order: Order, planned: Collection[str]) -> None:
+        """Tells the mounts that have the plan how it was made, or all of them why there is none."""
+        if self._name is None:
+            return
+        why = order.why_unplanned
+        method, reason = said = order.describe(bool(planned)) if why is None else ("none", why)
+        header = {"op": "loader", "name": self._name, "method": method, "reason": reason}
+        for point in planned or _mounts.visible():
+            if self._described.get(point) != said:
+                self._described[point] = said
+                with suppress(OSError, _control.Refused):  # an older daemon has no such request
+                    _control.request(point, header)
+
     def _follow(self, order: Order) -> Order | None:
         """Reports the position of `order` until the queue has what comes after it."""
         while True:
@@ -181,6 +220,7 @@ class Feed:
     def _report_progress(self, order: Order) -> None:
         steps = order.steps_done()
         if order.withdrawn:
+            self._describe(order, self._sent)
             self._sent = {}
             self._forget_all_but(set())
         for point, part in self._sent.items():

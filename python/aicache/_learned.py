@@ -14,7 +14,7 @@ import time
 import weakref
 from array import array
 from contextlib import suppress
-from typing import Any
+from typing import Any, Sequence
 
 from . import _dry_run, _forked, _notice, _seccomp, _touches
 from ._datasets import Locator
@@ -30,15 +30,17 @@ _MAX_SILENT_SECONDS = 60
 _POLL_SECONDS = 0.1
 _KEYS_A_REQUEST = 512
 _STUDY, _FORESEE = "study", "foresee"
+_CURE = "aicache.attach can name its files"
+_CURE_WITH_RECORDING = f"samples are planned once they have been read, or {_CURE}"
 
 
-class _Memory:
+class Memory:
     """What is known of one dataset. Entries are packed, since there may be millions."""
 
     def __init__(self, dataset: Any) -> None:
         self.name = type(dataset).__name__
         self.size = len(dataset) if hasattr(dataset, "__len__") else 0
-        self.is_hopeless = False
+        self.failure: _dry_run.Unforeseeable | None = None
         self.sessions = 0
         self.has_changed = False
         self.recipe: _dry_run.Recipe | None = None
@@ -50,11 +52,27 @@ class _Memory:
         self._spans = array("Q")
 
     @property
-    def needs_fork(self) -> bool:
+    def is_due(self) -> bool:
         """A dataset may change between epochs, so even a known one is checked, ever more rarely."""
-        is_due = self.sessions & (self.sessions - 1) == 0
+        return self.sessions & (self.sessions - 1) == 0
+
+    @property
+    def needs_fork(self) -> bool:
         is_complete = 0 < self.size == self._count
-        return not self.is_hopeless and (is_due or self.has_changed or not is_complete)
+        return self.failure is None and (self.is_due or self.has_changed or not is_complete)
+
+    @property
+    def unforeseen(self) -> Sequence[Any]:
+        """Some places that samples were seen to read, and that dry runs do not name."""
+        if self.failure is not None:
+            return self.failure.places
+        return () if self.recipe is None else self.recipe.unforeseen
+
+    @property
+    def needs_recording(self) -> bool:
+        if self.failure is not None:
+            return self.failure.can_be_recorded
+        return self.recipe is None or bool(self.recipe.unforeseen)
 
     def recall(self, keys: list[Any]) -> list[Any]:
         """The entry of each key, or None where that is not known."""
@@ -85,11 +103,11 @@ class Learner:
 
     def __init__(self) -> None:
         self.silent_seconds = 0.0  # spent waiting for forks since one last answered
-        self._memories: dict[int, tuple[Any, _Memory]] = {}
+        self._memories: dict[int, tuple[Any, Memory]] = {}
 
-    def memory(self, dataset: Any) -> _Memory:
+    def memory(self, dataset: Any) -> Memory:
         reference, memory = self._memories.get(id(dataset), (None, None))
-        fresh = _Memory(dataset)
+        fresh = Memory(dataset)
         is_same = reference is None or reference() is dataset
         if memory is not None and is_same and memory.size == fresh.size:
             return memory
@@ -105,7 +123,7 @@ class Session:
 
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
-        self._subjects: list[tuple[Any, _Memory]] = []
+        self._subjects: list[tuple[Any, Memory]] = []
         self._unchecked: set[int] = set()
         self._fork: _forked.Fork | None = None
         self._give_up_at = float("inf")
@@ -135,21 +153,18 @@ class Session:
         if self._fork is not None:
             self._fork.close()
 
-    def _locate(self, number: int, memory: _Memory, keys: list[Any]) -> list[Entry]:
-        if self._fork is not None and not memory.is_hopeless:
+    def _locate(self, number: int, memory: Memory, keys: list[Any]) -> list[Entry]:
+        if self._fork is not None and memory.failure is None:
             try:
                 return self._learn(number, memory, keys)
             except _dry_run.Unforeseeable as error:
-                memory.is_hopeless = True
+                memory.failure = _dry_run.Unforeseeable(error.reason, error.places)
                 memory.forget_entries()
-                why = " ".join(str(error).split())[:200]
-                _notice.say_once(
-                    f"reading {memory.name} without a plan",
-                    f"{why}; aicache.attach can name its files",
-                )
+                cure = _CURE_WITH_RECORDING if error.can_be_recorded else _CURE
+                _notice.say_once(f"reading {memory.name} without a plan", f"{error.reason}; {cure}")
         return memory.recall(keys)
 
-    def _learn(self, number: int, memory: _Memory, keys: list[Any]) -> list[Entry]:
+    def _learn(self, number: int, memory: Memory, keys: list[Any]) -> list[Entry]:
         entries = memory.recall(keys)
         if number in self._unchecked and any(entries):
             self._unchecked.remove(number)
@@ -168,7 +183,7 @@ class Session:
         rest = iter(learned)
         return [next(rest) if entry is None else entry for entry in entries]
 
-    def _has_changed(self, number: int, memory: _Memory, keys: list[Any], known: list[Any]) -> bool:
+    def _has_changed(self, number: int, memory: Memory, keys: list[Any], known: list[Any]) -> bool:
         """Checks some remembered entries, and finds the recipe anew if they differ."""
         places = [at for at, entry in enumerate(known) if entry][:_CHECKED_INDICES]
         checked, expected = [keys[at] for at in places], [known[at] for at in places]
@@ -195,17 +210,17 @@ class Session:
                 answer = self._fork.channel.receive()
                 self._learner.silent_seconds = 0
             except (EOFError, BrokenPipeError):
-                answer = "a dry run crashes, hangs or writes shared memory"
-            if isinstance(answer, str):
-                raise _dry_run.Unforeseeable(answer)
+                answer = _dry_run.Unforeseeable("a dry run crashes, hangs or writes shared memory")
+            if isinstance(answer, _dry_run.Unforeseeable):
+                raise answer
             if verb == _STUDY:
                 return answer
             answers += answer
         return answers
 
 
-def _serve(subjects: list[tuple[Any, _Memory]], channel: _forked.Channel) -> None:
-    """Answers the job's requests in the fork. An answer that is a string is a reason to give up."""
+def _serve(subjects: list[tuple[Any, Memory]], channel: _forked.Channel) -> None:
+    """Answers the job's requests in the fork. An answer may be an `Unforeseeable`."""
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(1)  # OpenMP's threads do not survive a fork
     # The job's own garbage is never collected here, but what the dry runs leave must be.
@@ -214,7 +229,7 @@ def _serve(subjects: list[tuple[Any, _Memory]], channel: _forked.Channel) -> Non
     try:
         watcher = _touches.Watcher(channel.descriptors[0])
     except _seccomp.Unavailable as error:
-        channel.send(str(error))
+        channel.send(_dry_run.Unforeseeable(str(error)))
         return
     while True:
         signal.alarm(_IDLE_SECONDS)
@@ -229,4 +244,4 @@ def _serve(subjects: list[tuple[Any, _Memory]], channel: _forked.Channel) -> Non
                 assert memory.recipe is not None
                 channel.send(_dry_run.foresee(watcher, dataset, keys, memory.recipe))
         except _dry_run.Unforeseeable as error:
-            channel.send(str(error))
+            channel.send(error)

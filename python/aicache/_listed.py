@@ -43,6 +43,9 @@ class ListedOrder(Order):
             left -= length
         return steps
 
+    def describe(self, has_plan: bool) -> tuple[str, str | None]:
+        return ("listed", None) if has_plan else ("none", "its paths are on no mount")
+
     def release(self) -> None:
         self._epochs = []
 

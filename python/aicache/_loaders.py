@@ -3,22 +3,26 @@
 Two methods of the loaders' base iterator are wrapped: `__init__`, to learn the loader, and
 `_next_index`, to see an epoch begin and advance. Both pass arguments, results and exceptions
 through. No sampler is wrapped, since frameworks decide how to shard by a sampler's type.
+`_fetchers` observes the loading itself.
 """
 
 from __future__ import annotations
 
 import functools
+import os
 import weakref
 from array import array
 from typing import Any, Iterator, Sequence
 
-from . import _datasets, _mounts, _notice, _samplers
-from ._feed import MAX_ENTRIES, Feed, Order
+from . import _mounts, _notice, _samplers
+from ._feed import MAX_ENTRIES, Declined, Feed, Order
+from ._fetchers import Observer
 from ._forked import Stream
-from ._learned import Learner, Session
+from ._locators import Knowledge, Lookup
 from ._records import Entry
 
 _ATTRIBUTE = "_aicache_cursor"
+_ITERABLE = 1  # in torch's `_DatasetKind`
 _MIN_LOOKAHEAD = 65536
 # After this many iterators in a row that each gave one batch, wait to see more before planning.
 _MAX_GLANCES = 3
@@ -39,9 +43,10 @@ def patch(module: Any) -> None:
         construct(self, loader, *args, **kwargs)
         with _notice.contained(f"cannot observe a {type(loader).__name__}"):
             if _mounts.any_mounted():
-                if loader not in _watches:
+                if loader not in _watches or _watches[loader].pid != os.getpid():
                     _watches[loader] = _Watch(loader)
                 setattr(self, _ATTRIBUTE, _Cursor(_watches[loader]))
+                _watches[loader].observe_fetches(self)
 
     @functools.wraps(next_index)
     def observed_next_index(self: Any) -> Any:
@@ -65,6 +70,10 @@ def _digest(keys: list[Any]) -> int:
     return hash(tuple(keys) if keys and type(keys[0]) is int else repr(keys))
 
 
+def _is_iterable(iterator: Any) -> bool:
+    return bool(iterator._dataset_kind == _ITERABLE)
+
+
 def _take(batches: _samplers.Batches, indices: int) -> list[list[Any] | None]:
     """The next batches, until they hold that many indices."""
     group = []
@@ -80,9 +89,14 @@ class _History:
     """What a loader's orders have found out, for its later ones."""
 
     def __init__(self) -> None:
+        self.knowledge = Knowledge()
         self.stepped_aside = False
         self.foretold_digest: int | None = None  # of the first batch of the next epoch
         self.foretold_was_sent = False
+
+    def step_aside(self) -> None:
+        self.stepped_aside = True
+        self.knowledge.stop_recording()
 
 
 class _Watch:
@@ -91,7 +105,8 @@ class _Watch:
     def __init__(self, loader: Any) -> None:
         self.history = _History()
         self.glances = 0
-        self._learner = Learner()
+        self.pid = os.getpid()
+        self._label = type(loader.dataset).__name__
         keeps_iterator = loader.persistent_workers and loader.num_workers > 0
         self._seeds_workers_from = None if keeps_iterator else loader.generator
         self._epoch_numbers: list[int] | None = None
@@ -102,6 +117,23 @@ class _Watch:
     def stepped_aside(self) -> bool:
         return self.history.stepped_aside
 
+    def observe_fetches(self, iterator: Any) -> None:
+        """Call it before `iterator` has made its workers."""
+        if not self.stepped_aside and not _is_iterable(iterator):
+            settings = self.history.knowledge.prepare(iterator._dataset)
+            if settings is not None:
+                iterator._collate_fn = Observer(iterator._collate_fn, settings)
+
+    def decline(self, reason: str) -> None:
+        self.history.step_aside()
+        self._submit(Declined(reason))
+
+    def _submit(self, order: Order) -> None:
+        if self._feed is None or self._feed.is_inherited:
+            self._feed = Feed(self._label)
+            weakref.finalize(self, self._feed.close)
+        self._feed.submit(order)
+
     def begin_epoch(self, iterator: Any) -> None:
         numbers = _samplers.epoch_numbers(iterator._index_sampler)
         self._advances_epoch = numbers != self._epoch_numbers
@@ -110,24 +142,20 @@ class _Watch:
     def plan(self, cursor: _Cursor, iterator: Any) -> _LoaderOrder:
         """Submits what `iterator` has yet to ask for."""
         dataset = iterator._dataset
-        if type(iterator._index_sampler).__name__ == "_InfiniteConstantSampler":
+        if _is_iterable(iterator):
             raise TypeError("it is iterable, so its files are unknown; name them with aicache.plan")
-        session = Session(self._learner)
-        locate = _datasets.locator(dataset, session.locator)
-        if self._feed is None or self._feed.is_inherited:
-            self._feed = Feed(type(dataset).__name__)
-            weakref.finalize(self, self._feed.close)
+        lookup = Lookup(self.history.knowledge, dataset)
         size = len(dataset) if hasattr(dataset, "__len__") else MAX_ENTRIES
         outlook = _samplers.Outlook(
             max_indices=min(MAX_ENTRIES, max(2 * size, _MIN_LOOKAHEAD)),
             advances_epoch=self._advances_epoch,
             seeds_workers_from=self._seeds_workers_from,
         )
-        order = _LoaderOrder(cursor, locate, session, self.history)
+        order = _LoaderOrder(cursor, lookup, self.history)
         copied = _samplers.from_copy(iterator, outlook) if cursor.asked == 0 else None
         order.batches = copied or _samplers.from_fork(iterator, outlook)
-        order.is_slow = session.start()
-        self._feed.submit(order)
+        order.is_slow = lookup.session.start()
+        self._submit(order)
         return order
 
 
@@ -148,8 +176,9 @@ class _Cursor:
         try:
             step(argument)
         except Exception as error:
-            self.watch.history.stepped_aside = True
             _notice.say_once(self.failure, error)
+            with _notice.contained(self.failure):
+                self.watch.decline(_notice.text_of(error))
 
     def before_index(self, iterator: Any) -> None:
         if iterator._sampler_iter is not self._sampler_iter:
@@ -185,9 +214,7 @@ class _LoaderOrder(Order):
 
     batches: _samplers.Batches | Stream
 
-    def __init__(
-        self, cursor: _Cursor, locate: _datasets.Locator, session: Session, history: _History
-    ) -> None:
+    def __init__(self, cursor: _Cursor, lookup: Lookup, history: _History) -> None:
         super().__init__()
         self.failure = cursor.failure
         self.asked = self._first = cursor.asked
@@ -195,16 +222,14 @@ class _LoaderOrder(Order):
         self.renew_at = float("inf")
         self._cursor = weakref.ref(cursor)
         self._in_flight = cursor.in_flight
-        self._locate: _datasets.Locator | None = locate
-        self._session = session
+        self._lookup = lookup
         self._history = history
         self._digests = array("q")
 
     def steps(self) -> Iterator[Sequence[Entry] | None]:
-        assert self._locate is not None
         batches = self._trusted_batches()
         while group := _take(batches, _INDICES_A_LOOKUP):
-            entries = self._locate([key for batch in group if batch for key in batch])
+            entries = self._lookup.locate([key for batch in group if batch for key in batch])
             at = 0
             for batch in group:
                 yield None if batch is None else entries[at : at + len(batch)]
@@ -225,7 +250,7 @@ class _LoaderOrder(Order):
             self.renew_at = self._first + max(1, len(self._digests) // 2)
             return
         trusted = foretold is None or self._first > 0 or foretold in self._digests[:1]
-        history.foretold_was_sent = trusted
+        history.foretold_was_sent = trusted and not self._lookup.is_recording
         yield None
         for batch in filter(None, batches):
             if history.foretold_digest is None:
@@ -238,28 +263,33 @@ class _LoaderOrder(Order):
         number, digest = self.last_seen
         at = number - 1 - self._first
         if 0 <= at < len(self._digests) and self._digests[at] != digest:
-            self.withdrawn = self._history.stepped_aside = True
-            _notice.say_once("reading on without a plan", "a sampler's order cannot be foretold")
+            self.withdrawn, self.why_unplanned = True, "a sampler's order cannot be foretold"
+            self._history.step_aside()
+            _notice.say_once("reading on without a plan", self.why_unplanned)
         if self._cursor() is None:
             return len(self._digests)  # the iterator has gone, so the rest will not be read
         return min(self.asked - self._first - self._in_flight, len(self._digests))
 
+    def describe(self, has_plan: bool) -> tuple[str, str | None]:
+        return self._lookup.describe(has_plan)
+
     def cancel(self) -> None:
         super().cancel()
-        self._session.interrupt()
+        self._lookup.session.interrupt()
         batches = self.batches
         if isinstance(batches, Stream):
             batches.interrupt()
 
     def release(self) -> None:
-        self._session.close()
+        self._lookup.close()
         if isinstance(self.batches, Stream):
             self.batches.close()
-        self.batches, self._locate = iter(()), None
+        self.batches = iter(())
 
     def on_useless(self) -> None:
-        if self._digests or not self._first:
-            self._history.stepped_aside = True
+        may_learn = self.why_unplanned is None and self._lookup.is_recording
+        if (self._digests or not self._first) and not may_learn:
+            self._history.step_aside()
 
     def on_lapsed(self) -> None:
         self.renew_at = 0

@@ -14,7 +14,12 @@ _FILESYSTEM = b"fuse.aicache"
 
 def any_mounted() -> bool:
     """Whether this process can see an aicache mount. It touches no mounted filesystem."""
-    return any(_mount_points().values())
+    return bool(visible())
+
+
+def visible() -> list[str]:
+    """The aicache mount points of this process."""
+    return [point for point, is_ours in _mount_points().items() if is_ours]
 
 
 def _mount_points() -> dict[str, bool]:

@@ -18,10 +18,14 @@ def say_once(what: str, why: object) -> None:
         logging.getLogger("aicache").warning("aicache: %s: %s", what, why)
 
 
+def text_of(error: Exception) -> str:
+    return str(error) or type(error).__name__
+
+
 @contextmanager
 def contained(what: str) -> Iterator[None]:
     """Turns an exception into a notice that begins with `what`."""
     try:
         yield
     except Exception as error:
-        say_once(what, str(error) or type(error).__name__)
+        say_once(what, text_of(error))

@@ -18,6 +18,11 @@ Place = Union[Path, Tuple[Path, int, int]]
 Entry = Union[Place, Sequence[Place], None]
 
 
+def suffix(path: str) -> str:
+    """The extension of a file, unless it is only a number as in `shard.003`."""
+    return os.path.splitext(path)[1].rstrip("0123456789")
+
+
 class MountOrder:
     """The part of an order that lies on one mount."""
 
@@ -50,11 +55,21 @@ class Records:
 
     def __init__(self, cwd: str) -> None:
         self.by_mount: dict[str, MountOrder] = {}
+        self._ranged: set[tuple[str, str]] = set()  # directories and names
         self._steps = 0
         self._cwd = cwd
         self._mounts = Mounts()
         self._elsewhere: list[str] = []
         self._directories: dict[str, tuple[list[str], str]] = {}
+
+    @property
+    def ranged(self) -> set[tuple[str, str]]:
+        """The mount point and suffix of each file that is named with a range."""
+        found = (
+            (self._mounts.find(os.path.join(self._cwd, directory)), name)
+            for directory, name in self._ranged
+        )
+        return {(home[0], suffix(name)) for home, name in found if home is not None}
 
     def add_step(self, entries: Iterable[Entry]) -> None:
         known = self._directories.get
@@ -98,6 +113,8 @@ class Records:
             # An empty `directory` is the working directory, so the root has to be spelled out.
             pending, prefix = self._home(directory or slash)
             pending.append(byte_range + prefix + name)
+            if byte_range:
+                self._ranged.add((directory or slash, name))
 
     def _home(self, directory: str) -> tuple[list[str], str]:
         """The list that takes the records of `directory`'s files, and how those records begin."""

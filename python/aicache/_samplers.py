@@ -46,6 +46,8 @@ def keys(index: Any, /) -> list[Any]:
 
 
 def batch_keys(batch: Any) -> list[Any]:
+    if hasattr(batch, "__next__"):
+        raise TypeError("its batches are iterators, which can be read only once")
     return keys(batch if isinstance(batch, list) or hasattr(batch, "tolist") else list(batch))
 
 

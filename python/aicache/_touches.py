@@ -17,7 +17,9 @@ from typing import Any, NamedTuple, Sequence, Tuple
 
 from . import _forked, _seccomp
 from ._mounts import Mounts
+from ._records import suffix
 from ._seccomp import AT_FDCWD, MMAP, OPEN, OPENAT, PREAD, READ, call
+from ._shared import unnamed_file
 
 Range = Tuple[str, int, int]
 
@@ -47,11 +49,6 @@ class Script(NamedTuple):
 
 class _Stop(BaseException):
     """Ends a sample. `except Exception` does not catch it."""
-
-
-def suffix(path: str) -> str:
-    """The extension of a file, unless it is only a number as in `shard.003`."""
-    return os.path.splitext(path)[1].rstrip("0123456789")
 
 
 class Watcher:
@@ -175,7 +172,7 @@ class Watcher:
             return -errno.ENOENT
         contents = next((data for kind, data in choices if kind == wanted), choices[0][1])
         if contents not in self._stand_ins:
-            descriptor = os.memfd_create("stand-in")
+            descriptor = unnamed_file()
             os.write(descriptor, contents)
             self._stand_ins[contents] = b"/proc/self/fd/%d" % descriptor
         return _open(self._stand_ins[contents], os.O_RDONLY)

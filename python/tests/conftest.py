@@ -34,6 +34,7 @@ class Recorder:
         self.table = root / "mountinfo"
         self.table.write_text("1 0 8:1 / / rw - ext4 /dev/sda1 rw\n")
         self.requests = []  # (mount point, header, epochs of records)
+        self.loaders = []  # (mount point, method, reason)
         self.plans = {}
         self.positions = {}
 
@@ -46,6 +47,10 @@ class Recorder:
         return point
 
     def request(self, point, header, body=b""):
+        if header["op"] == "loader":
+            return self.loaders.append((point, header["method"], header["reason"]))
+        if header["op"] in ("record", "recall"):
+            return [None] * (len(body) // 8) if header["op"] == "recall" else None
         key = (point, header["name"])
         epochs = [e.split("\0") for e in os.fsdecode(bytes(body)).rstrip("\0").split("\0\0")]
         if header["op"] == "plan":
@@ -112,6 +117,9 @@ class Mount:
     def plans(self, *fields):
         return [tuple(plan[field] for field in fields) for plan in self.stats()["plans"]]
 
+    def loaders(self):
+        return [(loader["method"], loader["reason"]) for loader in self.stats()["loaders"]]
+
 
 @pytest.fixture
 def mount_of(binary, tmp_path):
@@ -130,3 +138,18 @@ def mount_of(binary, tmp_path):
     gc.collect()  # a test's dataset may still hold a file of the mount
     if os.path.ismount(root):
         subprocess.check_call([binary, "umount", root])
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The first epoch of each plan that the real daemon has taken."""
+    taken, request = [], _control.request
+
+    def recording(point, header, body=b""):
+        value = request(point, header, body)
+        if header["op"] == "plan" and not header["name"].endswith("-start"):
+            taken.append(bytes(body).decode().split("\0\0")[0].split("\0"))
+        return value
+
+    monkeypatch.setattr(_control, "request", recording)
+    return taken

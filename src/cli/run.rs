@@ -32,21 +32,27 @@ macro_rules! client_files {
 
 const FILES: &[(&str, &str)] = client_files![
     "__init__",
+    "_advice",
     "_control",
     "_datasets",
     "_dry_run",
     "_feed",
+    "_fetchers",
     "_forked",
     "_hook",
     "_learned",
     "_listed",
     "_loaders",
+    "_locators",
     "_mounts",
+    "_naming",
     "_notice",
+    "_recordings",
     "_records",
     "_renaming",
     "_samplers",
     "_seccomp",
+    "_shared",
     "_touches"
 ];
 

@@ -47,21 +47,6 @@ def root(mount_of):
     return mount_of(files).root
 
 
-@pytest.fixture
-def plans(monkeypatch):
-    """The first epoch of each plan that the real daemon has taken."""
-    taken, request = [], _control.request
-
-    def recording(point, header, body=b""):
-        value = request(point, header, body)
-        if header["op"] == "plan" and not header["name"].endswith("-start"):
-            taken.append(bytes(body).decode().split("\0\0")[0].split("\0"))
-        return value
-
-    monkeypatch.setattr(_control, "request", recording)
-    return taken
-
-
 def with_pil(root):
     return lambda n: Image.open(root / f"images/{n}.png"), ["images/{n}.png"]
 
@@ -124,7 +109,8 @@ def test_the_beginning_of_a_slow_order_is_sent_early(root, wait_for, monkeypatch
     names, request = [], _control.request
 
     def recording(point, header, body=b""):
-        names.append(header["name"])
+        if header["op"] == "plan":
+            names.append(header["name"])
         return request(point, header, body)
 
     monkeypatch.setattr(_control, "request", recording)

@@ -120,7 +120,7 @@ DATASETS: dict[str, Case] = {
     # Where a sample lies is written beside it, so a dry run cannot tell.
     "arrow": _own("arrow", plans=False, notices=1),
     "lmdb": _own("lmdb", plans=False, notices=1),
-    "zip": _own("zipped", plans=False, notices=1),
+    "zip": _own("zipped", notices=1),
     "nanogpt": _own("nanogpt", plans=False),
 }
 FORMATS: dict[str, Case] = {

@@ -1,0 +1,189 @@
+"""Observes the loading of batches, in a worker or in a loader's own process.
+
+An iterator's collate function is the one thing of ours that reaches every kind of worker, so an
+`Observer` takes its place. The wrapped `fetch` finds it there. The dataset gets the calls that it
+would get anyway, with the same arguments, and is never replaced for anything but `fetch` itself.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing import context
+from typing import Any, Callable, Mapping, NamedTuple, Sequence, Tuple
+
+from . import _advice, _control, _datasets, _notice, _recordings, _samplers
+from ._recordings import NO_SAMPLE
+from ._shared import SharedValue
+
+_MARK = "_aicache_observed"
+# The daemon drops the log of a thread that has been silent for twice this time.
+_LOG_RENEWAL_SECONDS = 60
+_MAX_BATCHES_BETWEEN_ADVICE = 64
+
+Recorded = Mapping[_datasets.Address, Tuple[str, Sequence[str]]]
+
+
+class Settings(NamedTuple):
+    """What a loader wants of the processes that load its batches."""
+
+    recorded: Recorded  # for each dataset to record, its name and the mounts to tell
+    ranged: Sequence[tuple[str, str]]  # the mount point and suffix of files that are read in ranges
+
+
+def patch() -> None:
+    fetcher = sys.modules["torch.utils.data._utils.fetch"]._MapDatasetFetcher
+    fetch = fetcher.fetch
+    if hasattr(fetch, _MARK):
+        return
+
+    @functools.wraps(fetch)
+    def observed_fetch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        observer = getattr(self, "collate_fn", None)
+        if type(observer) is not Observer:
+            return fetch(self, *args, **kwargs)
+        batch = fetch(observer.before(self), *args, **kwargs)
+        observer.after(*args, **kwargs)
+        return batch
+
+    setattr(observed_fetch, _MARK, True)
+    fetcher.fetch = observed_fetch
+
+
+class Observer:
+    """Stands in for a collate function, and carries out a loader's settings around each batch."""
+
+    def __init__(self, collate: Callable[[Any], Any], settings: SharedValue | None) -> None:
+        self._collate = collate
+        self._shared = settings
+        self._settings = Settings({}, ())
+        self._route: Callable[[list[Any]], list[Any]] | None = None
+        self._timed: _Timed | None = None
+        self._told_at: dict[tuple[int, str], float] = {}  # by thread and mount point
+        self._refusing: set[str] = set()
+        self._ranged_batches = 0
+        self._count: _advice.Count | None = None
+        self._is_batched = True
+        patch()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        is_for_worker = context.get_spawning_popen() is not None
+        return Observer, (self._collate, self._shared if is_for_worker else None)
+
+    def __call__(self, samples: Any) -> Any:
+        if self._timed is not None:
+            self._timed.finish()
+        return self._collate(samples)
+
+    def before(self, fetcher: Any) -> Any:
+        """Returns the fetcher with which to load the next batch."""
+        self._timed = self._count = None
+        try:
+            if self._shared is not None:
+                return self._prepare(fetcher, Settings(*self._shared.get()))
+        except Exception as error:
+            self._stop(error)
+        return fetcher
+
+    def after(self, possibly_batched_index: Any = None, *_: Any, **__: Any) -> None:
+        try:
+            if self._count is not None:
+                read_keys = _samplers.batch_keys if self._is_batched else _samplers.keys
+                samples = len(read_keys(possibly_batched_index))
+                _advice.advise(self._count, samples, self._settings.ranged)
+            if self._timed is not None:
+                self._report(self._timed)
+        except Exception as error:
+            self._stop(error)
+
+    def _stop(self, error: Exception) -> None:
+        self._shared = None
+        _notice.say_once("cannot observe a loader's batches", error)
+
+    def _prepare(self, fetcher: Any, settings: Settings) -> Any:
+        self._settings, self._is_batched = settings, fetcher.auto_collation
+        if settings.recorded:
+            if self._route is None:
+                self._route = _datasets.router(fetcher.dataset)
+            self._start_logs(settings.recorded)
+            fetcher = copy.copy(fetcher)
+            fetcher.dataset = self._timed = _Timed(fetcher.dataset, self._is_batched)
+        if settings.ranged:
+            # A dataset may open its files at any time, but most do so early.
+            number = self._ranged_batches = self._ranged_batches + 1
+            if number & (number - 1) == 0 or number % _MAX_BATCHES_BETWEEN_ADVICE == 0:
+                self._count = _advice.count()
+        return fetcher
+
+    def _start_logs(self, recorded: Recorded) -> None:
+        thread, stale = threading.get_ident(), time.monotonic() - _LOG_RENEWAL_SECONDS
+        for name, points in recorded.values():
+            for point in points:
+                if self._told_at.get((thread, point), stale) <= stale:
+                    self._tell(point, name, ())
+
+    def _report(self, timed: _Timed) -> None:
+        assert self._route is not None
+        starts: dict[_datasets.Address, list[tuple[int, int]]] = {}
+        routes = self._route(_samplers.batch_keys(timed.keys))
+        for (address, key), (start, end) in zip(routes, timed.spans()):
+            if address in self._settings.recorded:
+                own = starts.setdefault(address, [])
+                if own and (own[-1][0] == start or own[-2][0] == start):
+                    own.pop()  # no other dataset's sample came between
+                own += (start, _recordings.number(key)), (end, NO_SAMPLE)
+        for address, own in starts.items():
+            name, points = self._settings.recorded[address]
+            for point in points:
+                self._tell(point, name, own)
+
+    def _tell(self, point: str, name: str, starts: Sequence[tuple[int, int]]) -> None:
+        """The loader's own process meets the same refusal, and is the one to mention it."""
+        if point not in self._refusing:
+            self._refusing.add(point)
+            with suppress(OSError, _control.Refused):
+                _recordings.record(point, name, starts)
+                self._refusing.remove(point)
+        self._told_at[threading.get_ident(), point] = time.monotonic()
+
+
+class _Timed:
+    """Passes one batch's calls on to a dataset, and notes when each began."""
+
+    def __init__(self, dataset: Any, is_batched: bool) -> None:
+        self.keys: list[Any] = []
+        self._dataset = dataset
+        self._is_batched = is_batched
+        self._calls: list[tuple[int, int]] = []  # the time of each, and how many keys it had
+        self._loads_singly = _datasets.loads_singly(dataset)
+        self.__getitems__ = self._load_all if getattr(dataset, "__getitems__", None) else None
+
+    def __getitem__(self, key: Any) -> Any:
+        self._note([key] if self._is_batched else _samplers.keys(key))
+        return self._dataset[key]
+
+    def _load_all(self, keys: Any) -> Any:
+        if not self._loads_singly:
+            self._note(keys if isinstance(keys, (list, tuple)) else [])
+            return self._dataset.__getitems__(keys)
+        samples = []
+        for key in keys:
+            self._note([key])
+            samples += self._dataset.__getitems__([key])
+        return samples
+
+    def _note(self, keys: Sequence[Any]) -> None:
+        self.keys += keys
+        self._calls.append((time.time_ns(), len(keys)))
+
+    def finish(self) -> None:
+        self._note([])
+
+    def spans(self) -> list[tuple[int, int]]:
+        """For each key, when the call that loaded it began and ended."""
+        calls = zip(self._calls, self._calls[1:])
+        return [(start, end) for (start, keys), (end, _) in calls for _ in range(keys)]
