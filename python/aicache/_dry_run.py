@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from typing import Any, Iterator, NamedTuple, Sequence
 
-from . import _renaming
+from . import _faults, _renaming
 from ._records import suffix
 from ._touches import Range, Script, Watcher
 
@@ -27,6 +27,7 @@ _MAX_SECONDS = 0.002
 # A real load, or a request's dry runs, that takes this much CPU time ends the fork.
 _RUNAWAY_SECONDS = 10
 _SLACK_SECONDS = 1
+_ANSWER_SECONDS = 1
 _MIN_OVERLAP = 0.75
 # A file is taken for an index of another if it is this many times smaller.
 _INDEX_RATIO = 16
@@ -81,6 +82,7 @@ class _Probe(NamedTuple):
     key: Any
     files: list[str | None]  # those read whole, in order, with None for one that did not repeat
     ranges: list[Range]
+    faults: list[_faults.Fault]
     is_random: bool
     is_kept: bool  # whether the second load touched nothing
 
@@ -129,23 +131,44 @@ def _choose(watcher: Watcher, dataset: Any, probes: list[_Probe]) -> Recipe:
                 costs.append(time.process_time() - start)
             else:
                 if min(costs) <= seconds:
+                    recipe = _with_fewest_lookups(recipe, watcher, dataset, probes)
                     return recipe._replace(unforeseen=_unforeseen(recipe, watcher, dataset, probes))
                 reason = _TOO_SLOW
     raise Unforeseeable(reason)
 
 
 def foresee(watcher: Watcher, dataset: Any, keys: Sequence[Any], recipe: Recipe) -> list[Any]:
-    """The entry of each key. A lone path is not put in a list, which makes it quicker to send."""
+    """The entry of each key, or of the first few if they wait for the source.
+
+    A lone path is not put in a list, which makes it quicker to send.
+    """
     _limit_cpu()
-    deadline = time.process_time() + _SLACK_SECONDS + _MAX_SECONDS * len(keys)
+    began, answer_at = time.process_time(), time.monotonic() + _ANSWER_SECONDS
     entries = []
     for key in keys:
         entries.append(recipe.foresee(watcher, dataset, key))
-        if watcher.short_reads > _FREE_SHORT_READS + watcher.runs // _SAMPLES_A_SHORT_READ:
-            raise Unforeseeable(_DEPENDS)
-    if time.process_time() > deadline:
+        if watcher.short_reads:
+            if _reads_too_much(watcher, dataset):
+                raise Unforeseeable(_DEPENDS)
+            if time.monotonic() > answer_at:
+                break
+    if time.process_time() > began + _SLACK_SECONDS + _MAX_SECONDS * len(entries):
         raise Unforeseeable(_TOO_SLOW)
     return [e[0] if len(e) == 1 and type(e[0]) is str else e for e in entries]
+
+
+def _reads_too_much(watcher: Watcher, dataset: Any) -> bool:
+    """Whether the index that dry runs read is too large a part of the dataset to be one.
+
+    At first nearly every sample needs a new piece of a large index. How many need none tells its
+    size, as shared birthdays tell the length of the year.
+    """
+    if watcher.short_reads <= _FREE_SHORT_READS:
+        return False
+    needy = watcher.runs_with_short_reads
+    pieces = watcher.short_reads * max(1, needy / (2 * (watcher.runs - needy + 1)))
+    samples = max(watcher.runs, len(dataset) if hasattr(dataset, "__len__") else 0)
+    return pieces > _FREE_SHORT_READS + samples / _SAMPLES_A_SHORT_READ
 
 
 def _probe(watcher: Watcher, dataset: Any, key: Any) -> _Probe:
@@ -156,7 +179,8 @@ def _probe(watcher: Watcher, dataset: Any, key: Any) -> _Probe:
         files, ranges = first_files, first_ranges
     repeated = [path if path in first_files else None for path in files]
     steady = [part for part in ranges if 2 * _overlap([part], first_ranges) > part[2]]
-    return _Probe(key, repeated, steady, None in repeated or steady != ranges, is_kept)
+    is_random = None in repeated or steady != ranges
+    return _Probe(key, repeated, steady, watcher.faults, is_random, is_kept)
 
 
 def _load(watcher: Watcher, dataset: Any, key: Any) -> tuple[list[str], list[Range]]:
@@ -183,8 +207,10 @@ def _recipes(probes: list[_Probe]) -> Iterator[tuple[Recipe, float]]:
     is_random = any(probe.is_random for probe in probes)
     if ranged or (count < len(fullest) and not is_random):
         script = Script(_TO_THE_END, stand_ins, ranged, _indexes(probes))
-        recipe = Recipe(script, steady if is_random else None, (), bool(ranged))
-        yield recipe, _THOROUGH_SECONDS if steady else _MAX_SECONDS
+        for sites in _sites(probes, script):
+            kept = steady if is_random else None
+            recipe = Recipe(script._replace(sites=sites), kept, (), bool(ranged))
+            yield recipe, _THOROUGH_SECONDS if steady else _MAX_SECONDS
     renamings = {
         (source, at): _renaming.find([(str(p.files[source]), str(p.files[at])) for p in probes])
         for source in steady[:2]
@@ -210,6 +236,46 @@ def _recipes(probes: list[_Probe]) -> Iterator[tuple[Recipe, float]]:
             break
     if steady:
         yield stopping_at(steady[0]), _MAX_SECONDS
+
+
+def _sites(probes: list[_Probe], script: Script) -> list[_faults.Sites | None]:
+    """The ways to answer page faults, in the order in which to try them."""
+    samples = [[it for it in p.faults if suffix(it[0]) not in script.indexes] for p in probes]
+    sites = _faults.classify(samples)
+    if not sites.lookups:
+        return [None]
+    return [sites, None] if _is_tree(probes, sites) else [None, sites]
+
+
+def _is_tree(probes: list[_Probe], sites: _faults.Sites) -> bool:
+    """Whether all lookups pass through one page. Zeros could leave a tree broken for good."""
+    pages = [{fault[:2] for fault in it.faults if fault[2] in sites.lookups} for it in probes]
+    return bool(set.intersection(*pages))
+
+
+def _with_fewest_lookups(
+    recipe: Recipe, watcher: Watcher, dataset: Any, probes: list[_Probe]
+) -> Recipe:
+    """Gives zeros to each site whose contents lead nowhere, such as a row's short column."""
+
+    def pages(recipe: Recipe) -> list[set[tuple[str, int]]]:
+        watcher.blank_lookups()
+        found = []
+        for probe in probes:
+            recipe.foresee(watcher, dataset, probe.key)
+            found.append({fault[:2] for fault in watcher.faults})
+        return found
+
+    sites = recipe.script.sites
+    if sites is None or _is_tree(probes, sites):
+        return recipe
+    expected = pages(recipe)
+    for site in sorted(sites.lookups):
+        fewer = _faults.Sites(sites.lookups - {site}, sites.records | {site})
+        simpler = recipe._replace(script=recipe.script._replace(sites=fewer))
+        if pages(simpler) == expected:
+            recipe, sites = simpler, fewer
+    return recipe
 
 
 def _unchecked_recipe(probes: list[_Probe]) -> Recipe:
@@ -261,6 +327,7 @@ def _agrees(recipe: Recipe, watcher: Watcher, dataset: Any, probe: _Probe) -> bo
         return False
     if not ranges:
         return bool(files) or not probe.places
+    ranges += watcher.looked_up
     real = [part for part in probe.ranges if suffix(part[0]) not in recipe.script.indexes]
     foreseen, read = (sum(part[2] for part in parts) for parts in (ranges, real))
     return _overlap(ranges, real) >= _MIN_OVERLAP * max(foreseen, read)

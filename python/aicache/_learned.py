@@ -195,8 +195,8 @@ class Session:
 
     def _ask(self, verb: str, number: int, keys: list[Any]) -> Any:
         assert self._fork is not None
-        answers = []
-        for start in range(0, 1 if verb == _STUDY else len(keys), _KEYS_A_REQUEST):
+        answers: list[Any] = []
+        while (start := len(answers)) < len(keys):
             try:
                 self._fork.channel.send((verb, number, keys[start : start + _KEYS_A_REQUEST]))
                 while not self._fork.channel.has_message(_POLL_SECONDS):

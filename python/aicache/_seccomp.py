@@ -12,7 +12,10 @@ import errno
 import os
 import signal
 import struct
+import sys
 from typing import Any, Callable
+
+from ._faults import Code
 
 READ, OPEN, MMAP, PREAD, OPENAT = 0, 2, 9, 17, 257
 AT_FDCWD = -100
@@ -49,9 +52,9 @@ _SA_SIGINFO, _SA_NODEFER = 4, 0x40000000
 _MARK = 0x0A1CAC4E
 # Where `ucontext_t` has its registers, and `siginfo_t` the address of a fault.
 _REGISTERS_AT, _ADDRESS_AT = 40, 16
-_R8, _R9, _R10, _RDI, _RSI, _RDX, _RAX = 0, 1, 2, 8, 9, 12, 13
+_R8, _R9, _R10, _RDI, _RSI, _RDX, _RAX, _RIP = 0, 1, 2, 8, 9, 12, 13, 16
 
-_Registers = ctypes.c_long * 14
+_Registers = ctypes.c_long * 17
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
@@ -73,11 +76,13 @@ def call(number: int, *arguments: int) -> int:
     return -ctypes.get_errno() if result == -1 else result
 
 
-def confine(channel: int, on_call: Callable[..., int], on_fault: Callable[[int], bool]) -> None:
+def confine(
+    channel: int, on_call: Callable[..., int], on_fault: Callable[[int, Code], bool]
+) -> None:
     """Confines this process, which must have one thread, for the rest of its life.
 
     `on_call(number, *six_arguments)` answers each trapped call, but for reads of `channel`.
-    `on_fault(address)` says whether it has made that address readable. If not, the process ends.
+    `on_fault(address, code)` says whether it has made the address readable. If not, the process ends.
     """
     if os.uname().machine != "x86_64" or ctypes.sizeof(ctypes.c_void_p) != 8:
         raise Unavailable("a dry run needs x86-64")
@@ -91,10 +96,14 @@ def confine(channel: int, on_call: Callable[..., int], on_fault: Callable[[int],
         except BaseException:
             r[_RAX] = -errno.EIO
 
-    def faulted(_signal: int, info: int, _context: int) -> None:
+    def faulted(_signal: int, info: int, context: int) -> None:
         mended = False
         try:
-            mended = on_fault(ctypes.c_ulong.from_address(info + _ADDRESS_AT).value)
+            instruction = _Registers.from_address(context + _REGISTERS_AT)[_RIP]
+            caller = sys._getframe().f_back
+            line = (id(caller.f_code), caller.f_lineno) if caller else (0, 0)
+            address = ctypes.c_ulong.from_address(info + _ADDRESS_AT).value
+            mended = on_fault(address, (instruction, *line))
         finally:
             if not mended:
                 os._exit(0)

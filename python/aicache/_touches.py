@@ -1,7 +1,8 @@
 """Sees what one sample opens, reads and maps on aicache mounts. It lives in a confined fork.
 
 In a real run the sample gets the true bytes. In a dry run an open stops the sample or gives it a
-stand-in file, and a read or a map gives it zeros. Only an index of the samples is really read.
+stand-in file, and a read or a map gives it zeros. Only an index of the samples is really read,
+whether it is a file of its own or lies among them.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import sys
 from bisect import bisect_right, insort
 from typing import Any, NamedTuple, Sequence, Tuple
 
-from . import _forked, _seccomp
+from . import _faults, _forked, _seccomp
 from ._mounts import Mounts
 from ._records import suffix
 from ._seccomp import AT_FDCWD, MMAP, OPEN, OPENAT, PREAD, READ, call
@@ -32,8 +33,11 @@ _FIRST_MAP_ADDRESS = 1 << 44
 _HARMLESS_DEVICES = (b"/dev/null", b"/dev/zero", b"/dev/random", b"/dev/urandom")
 _NOT_FOR_DATA = _forked.WRITING | os.O_DIRECTORY | os.O_PATH
 
+_MAX_FILLED_PAGES = 32768
+
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.madvise.argtypes = _libc.mprotect.argtypes
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
@@ -45,6 +49,7 @@ class Script(NamedTuple):
     ranged: frozenset[str] = frozenset()  # suffixes of files that are opened, to see their reads
     indexes: frozenset[str] = frozenset()  # those among them of files that are really read
     real_below: int = 0  # a shorter read is taken for one of an index within the file, and is real
+    sites: _faults.Sites | None = None  # without them, every page of a map is blank
 
 
 class _Stop(BaseException):
@@ -57,9 +62,12 @@ class Watcher:
     def __init__(self, channel: int) -> None:
         self.opened: list[str] = []
         self.ranges: list[Range] = []
+        self.faults: list[_faults.Fault] = []
+        self.looked_up: list[Range] = []  # the pages of an index within a map, not in `ranges`
         self.error: BaseException | None = None
         self.runs = 0
         self.short_reads = 0  # made for real by dry runs, in all
+        self.runs_with_short_reads = 0
         self._script: Script | None = None
         self._mounts, self._cwd = Mounts(), os.getcwd()
         self._directories: dict[str, bool] = {}
@@ -68,7 +76,11 @@ class Watcher:
         self._real_maps = list(self._maps)
         self._addresses: dict[Range, int] = {}
         self._next_address = _FIRST_MAP_ADDRESS
-        self._exposed: set[int] = set()
+        self._exposed: dict[int, _faults.Site] = {}  # by the address of a page
+        self._turns: dict[_faults.Code, int] = {}
+        self._filled: set[int] = set()  # the pages of blank maps that have true contents
+        self._read_pages: set[tuple[str, int]] = set()
+        self._record_sites: set[_faults.Site] = set()  # those that the script does not know
         for region in self._maps:
             _libc.mprotect(region.start, region.end - region.start, 0)
         _seccomp.confine(channel, self._on_call, self._on_fault)
@@ -77,7 +89,9 @@ class Watcher:
     def run(self, dataset: Any, key: Any, script: Script | None) -> None:
         """Loads one sample: for real, or dry if there is a script."""
         self._script, self.opened, self.ranges, self.error = script, [], [], None
+        self.faults, self.looked_up = [], []
         self.runs += 1
+        short_reads = self.short_reads
         if script is not None and self._real_maps:
             self._blank_maps(script.indexes)
         try:
@@ -88,8 +102,33 @@ class Watcher:
             pass
         except BaseException as error:
             self.error = error.with_traceback(None)
-        while self._exposed:
-            _libc.mprotect(self._exposed.pop(), _PAGE, 0)
+        if self.faults:
+            self._note_faults(script and script.sites)
+            self._hide_pages()
+        self.runs_with_short_reads += self.short_reads > short_reads
+
+    def _note_faults(self, sites: _faults.Sites | None) -> None:
+        for run in _faults.runs(self.faults):
+            path, offset, _ = run[0]
+            is_lookup = sites and all(site in sites.lookups for _, _, site in run)
+            (self.looked_up if is_lookup else self.ranges).append((path, offset, len(run) * _PAGE))
+        if sites and {*self._exposed.values()} - sites.lookups - sites.records - self._record_sites:
+            self._record_sites |= _faults.classify([self.faults]).records - sites.lookups
+
+    def _hide_pages(self) -> None:
+        pages, self._exposed, self._turns = self._exposed, {}, {}
+        for start in (page for page in pages if page - _PAGE not in pages):
+            end = start + _PAGE
+            while end in pages:
+                end += _PAGE
+            _libc.mprotect(start, end - start, 0)
+        if len(self._filled) > _MAX_FILLED_PAGES:
+            self.blank_lookups()
+
+    def blank_lookups(self) -> None:
+        """Puts zeros back in the pages that were given their true contents."""
+        while self._filled:
+            _libc.madvise(self._filled.pop(), _PAGE, mmap.MADV_DONTNEED)
 
     def _blank_maps(self, indexes: frozenset[str]) -> None:
         """Puts zeros behind each map for good, but makes those of indexes plainly readable."""
@@ -221,19 +260,43 @@ class Watcher:
         if start == self._next_address:
             self._addresses[key], self._next_address = start, region.end
             insort(self._maps, region)
+        else:
+            self._filled = {page for page in self._filled if not start <= page < region.end}
         if is_real:
             self._real_maps.append(region)
         return start
 
-    def _on_fault(self, address: int) -> bool:
+    def _on_fault(self, address: int, code: _faults.Code) -> bool:
         page = address - address % _PAGE
         at = bisect_right(self._maps, (page + 1,)) - 1
         if at < 0 or page >= self._maps[at].end or page in self._exposed:
             return False
         region = self._maps[at]
-        self._note(region.path, region.offset + page - region.start, _PAGE)
-        self._exposed.add(page)
+        offset = region.offset + page - region.start
+        turn = self._turns.get(code, 0)
+        self._turns[code], site = min(turn + 1, _faults.MAX_TURN), (code, turn)
+        self.faults.append((region.path, offset, site))
+        self._exposed[page] = site
+        sites = self._script and self._script.sites
+        if sites and page not in self._filled and self._may_look_up(page, site, sites):
+            self._fill(page, region.path, offset)
         return bool(_libc.mprotect(page, _PAGE, mmap.PROT_READ) == 0)
+
+    def _may_look_up(self, page: int, site: _faults.Site, sites: _faults.Sites) -> bool:
+        """Zeros could crash a lookup, so a new site is taken for one until it runs over pages."""
+        if site in sites.records or site in self._record_sites:
+            return False
+        neighbours = self._exposed.get(page - _PAGE), self._exposed.get(page + _PAGE)
+        return site in sites.lookups or site not in neighbours
+
+    def _fill(self, page: int, path: str, offset: int) -> None:
+        descriptor = _open(os.fsencode(path), os.O_RDONLY)
+        _libc.mprotect(page, _PAGE, mmap.PROT_READ | mmap.PROT_WRITE)
+        call(PREAD, descriptor, page, _PAGE, offset)
+        os.close(descriptor)
+        self._filled.add(page)
+        self.short_reads += (path, offset) not in self._read_pages
+        self._read_pages.add((path, offset))
 
 
 def _open(name: bytes, flags: int) -> int:

@@ -9,6 +9,7 @@ import os
 import random
 import select
 import socket
+import struct
 import subprocess
 import threading
 import time
@@ -186,6 +187,45 @@ def test_a_record_whose_length_is_in_its_header_is_not_guessed(mount, caplog):
     with open(mount.records, "rb") as records:
         assert foresee(load) == [None] * COUNT
     assert "depends on the data" in caplog.text
+
+
+@pytest.mark.parametrize("layout", ["tree", "table", "table and caption", "headers"])
+def test_an_index_within_a_map_is_read_unless_each_sample_needs_its_own_part(
+    mount_of, monkeypatch, caplog, layout
+):
+    monkeypatch.setattr(_dry_run, "_FREE_SHORT_READS", 16)
+    page, slot_bytes = mmap.PAGESIZE, 8 * mmap.PAGESIZE
+    # Each slot has a node's or a header's page, a caption's, and a record of three pages.
+    records = [((n * 7 % COUNT) * slot_bytes + 4 * page, 3 * page) for n in range(COUNT)]
+    contents = bytearray(b"\1" * (COUNT * slot_bytes))
+
+    def entry_at(n):
+        node = n if layout == "headers" else KEYS.index(n) % 8
+        return node * slot_bytes + 64 + 16 * n
+
+    for n, record in enumerate(records):
+        struct.pack_into("QQ", contents, entry_at(n), *record)
+    root = bytes(page * 2) + struct.pack(f"{COUNT}Q", *map(entry_at, range(COUNT)))
+    path = f"{mount_of({'store': bytes(contents) + root}).root}/store"
+
+    def load(n):
+        at = entry_at(n)
+        if layout == "tree":
+            (at,) = struct.unpack_from("Q", view, len(contents) + 2 * page + 8 * n)
+        if layout == "table and caption":
+            assert view[n * slot_bytes + 2 * page] >= 0
+        offset, length = struct.unpack_from("QQ", view, at)
+        return view[offset : offset + length]
+
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as view:
+        found = foresee(load)
+    if layout == "headers":
+        assert found == [None] * COUNT
+        assert "depends on the data" in caplog.text
+    else:
+        captions = [[(path, n * slot_bytes + 2 * page, page)] for n in range(COUNT)]
+        expected = [captions[n] * ("caption" in layout) + [(path, *records[n])] for n in KEYS]
+        assert found == expected
 
 
 def test_a_dataset_that_keeps_its_samples_is_foreseen_beyond_those_that_were_loaded(mount):

@@ -36,6 +36,7 @@ const FILES: &[(&str, &str)] = client_files![
     "_control",
     "_datasets",
     "_dry_run",
+    "_faults",
     "_feed",
     "_fetchers",
     "_forked",

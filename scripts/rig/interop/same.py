@@ -117,9 +117,9 @@ DATASETS: dict[str, Case] = {
     "h5py": _own("h5py"),
     "megatron": _own("megatron"),
     "token-slices": _own("token_slices"),
-    # Where a sample lies is written beside it, so a dry run cannot tell.
-    "arrow": _own("arrow", plans=False, notices=1),
-    "lmdb": _own("lmdb", plans=False, notices=1),
+    "arrow": _own("arrow"),
+    "lmdb": _own("lmdb"),
+    # A record's length is written beside it, so it is planned from its recording.
     "zip": _own("zipped", notices=1),
     "nanogpt": _own("nanogpt", plans=False),
 }
