@@ -9,6 +9,7 @@ from bisect import bisect_right
 from typing import Any, Callable, List, Tuple
 
 from ._records import Entry
+from ._samplers import keys
 
 Locator = Callable[[List[Any]], List[Entry]]
 # Which part is taken of each concatenation, on the way from a loader's dataset to one within it.
@@ -108,7 +109,7 @@ def _is_a(dataset: Any, package: str, name: str) -> bool:
 def _subset(inner: Locator, chosen: Any) -> Locator:
     if hasattr(chosen, "tolist"):
         return lambda indices: inner(chosen[indices].tolist())
-    return lambda indices: inner([chosen[index] for index in indices])
+    return lambda indices: inner(keys([chosen[index] for index in indices]))
 
 
 def _concatenation(parts: list[Locator], starts: list[int]) -> Locator:

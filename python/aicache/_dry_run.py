@@ -28,6 +28,8 @@ _MAX_SECONDS = 0.002
 _RUNAWAY_SECONDS = 10
 _SLACK_SECONDS = 1
 _ANSWER_SECONDS = 1
+# A dataset that keeps its samples would fill the host with blank ones.
+_MAX_GROWTH_BYTES = 1 << 30
 _MIN_OVERLAP = 0.75
 # A file is taken for an index of another if it is this many times smaller.
 _INDEX_RATIO = 16
@@ -62,6 +64,7 @@ class Recipe(NamedTuple):
     derived: Sequence[tuple[int, _renaming.Renaming]]  # later files, each from an opened one
     has_ranges: bool
     unforeseen: Sequence[str | Range] = ()  # what the first samples read beyond their dry runs
+    needs_warming: bool = False  # whether a process's first load opens what later ones rely on
 
     def foresee(self, watcher: Watcher, dataset: Any, key: Any) -> list[str | Range]:
         watcher.run(dataset, key, self.script)
@@ -85,6 +88,7 @@ class _Probe(NamedTuple):
     faults: list[_faults.Fault]
     is_random: bool
     is_kept: bool  # whether the second load touched nothing
+    is_steady: bool  # whether both loads touched the same
 
     @property
     def places(self) -> list[str | Range]:
@@ -99,9 +103,29 @@ def _limit_cpu() -> None:
 
 
 def study(watcher: Watcher, dataset: Any, keys: Sequence[Any]) -> Recipe:
-    """Finds a recipe from the first few of `keys`."""
+    """Finds a recipe from the first few of `keys`, or else from the last few.
+
+    The job is loading the first at this moment, and may have saved copies that it now reads instead.
+    """
     distinct = list({repr(key): key for key in keys}.values())
-    probes = [_probe(watcher, dataset, key) for key in distinct[:_PROBES]]
+    try:
+        return _study(watcher, dataset, distinct[:_PROBES])
+    except Unforeseeable as error:
+        if error.reason not in (NOTHING_READ, _DEPENDS) or len(distinct) <= _PROBES:
+            raise
+        with suppress(Unforeseeable):
+            recipe = _study(watcher, dataset, distinct[_PROBES:][-_PROBES:])
+            return recipe._replace(needs_warming=True)
+        raise
+
+
+def warm(watcher: Watcher, dataset: Any, key: Any) -> None:
+    """Loads a sample for real, so that the dataset opens what all of its samples use."""
+    _load(watcher, dataset, key)
+
+
+def _study(watcher: Watcher, dataset: Any, keys: Sequence[Any]) -> Recipe:
+    probes = [_probe(watcher, dataset, key) for key in keys]
     if not any(probe.places for probe in probes):
         if watcher.error is not None:
             error = watcher.error
@@ -109,7 +133,7 @@ def study(watcher: Watcher, dataset: Any, keys: Sequence[Any]) -> Recipe:
         is_random = any(probe.is_random for probe in probes)
         raise Unforeseeable(_RANDOM if is_random else NOTHING_READ)
     try:
-        return _choose(watcher, dataset, probes)
+        return _choose(watcher, dataset, probes)._replace(needs_warming=not probes[0].is_steady)
     except Unforeseeable as error:
         places = [place for probe in probes for place in probe.places]
         raise Unforeseeable(error.reason, places) from None
@@ -152,6 +176,8 @@ def foresee(watcher: Watcher, dataset: Any, keys: Sequence[Any], recipe: Recipe)
                 raise Unforeseeable(_DEPENDS)
             if time.monotonic() > answer_at:
                 break
+    if watcher.growth_bytes() > _MAX_GROWTH_BYTES:
+        raise Unforeseeable("a dry run takes too much memory")
     if time.process_time() > began + _SLACK_SECONDS + _MAX_SECONDS * len(entries):
         raise Unforeseeable(_TOO_SLOW)
     return [e[0] if len(e) == 1 and type(e[0]) is str else e for e in entries]
@@ -174,13 +200,13 @@ def _reads_too_much(watcher: Watcher, dataset: Any) -> bool:
 def _probe(watcher: Watcher, dataset: Any, key: Any) -> _Probe:
     first_files, first_ranges = _load(watcher, dataset, key)
     files, ranges = _load(watcher, dataset, key)
-    is_kept = not files and not ranges
+    is_kept, is_steady = not files and not ranges, (files, ranges) == (first_files, first_ranges)
     if is_kept:
         files, ranges = first_files, first_ranges
     repeated = [path if path in first_files else None for path in files]
     steady = [part for part in ranges if 2 * _overlap([part], first_ranges) > part[2]]
     is_random = None in repeated or steady != ranges
-    return _Probe(key, repeated, steady, watcher.faults, is_random, is_kept)
+    return _Probe(key, repeated, steady, watcher.faults, is_random, is_kept, is_steady)
 
 
 def _load(watcher: Watcher, dataset: Any, key: Any) -> tuple[list[str], list[Range]]:

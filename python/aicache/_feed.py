@@ -27,7 +27,7 @@ _EXIT_SECONDS = 10.0
 _FIRST_PREVIEW_ENTRIES = 8192
 _PREVIEW_GROWTH = 8
 # An order that comes slowly is also sent after this time, and again each time that has doubled.
-_FIRST_PREVIEW_SECONDS = 0.25
+_FIRST_PREVIEW_SECONDS = 0.02
 # Python lets a busy thread keep the GIL for 5 ms, and a trainer asks for it after every operator.
 _ENTRIES_BETWEEN_YIELDS = 512
 

@@ -29,7 +29,7 @@ _GRACE_SECONDS = 1
 _MAX_SILENT_SECONDS = 60
 _POLL_SECONDS = 0.1
 _KEYS_A_REQUEST = 512
-_STUDY, _FORESEE = "study", "foresee"
+_STUDY, _WARM, _FORESEE = "study", "warm", "foresee"
 _CURE = "aicache.attach can name its files"
 _CURE_WITH_RECORDING = f"samples are planned once they have been read, or {_CURE}"
 
@@ -125,6 +125,7 @@ class Session:
         self._learner = learner
         self._subjects: list[tuple[Any, Memory]] = []
         self._unchecked: set[int] = set()
+        self._used: set[int] = set()
         self._fork: _forked.Fork | None = None
         self._give_up_at = float("inf")
 
@@ -165,6 +166,10 @@ class Session:
         return memory.recall(keys)
 
     def _learn(self, number: int, memory: Memory, keys: list[Any]) -> list[Entry]:
+        if number not in self._used:
+            self._used.add(number)
+            if memory.recipe is not None and memory.recipe.needs_warming:
+                self._ask(_WARM, number, keys[-1:])
         entries = memory.recall(keys)
         if number in self._unchecked and any(entries):
             self._unchecked.remove(number)
@@ -189,7 +194,6 @@ class Session:
         checked, expected = [keys[at] for at in places], [known[at] for at in places]
         if self._ask(_FORESEE, number, checked) == expected:
             return False
-        # The dataset may only need a real load in this fork, to open what all its samples use.
         memory.recipe = self._ask(_STUDY, number, keys[places[-1] + 1 :] or keys)
         return bool(self._ask(_FORESEE, number, checked) != expected)
 
@@ -213,7 +217,7 @@ class Session:
                 answer = _dry_run.Unforeseeable("a dry run crashes, hangs or writes shared memory")
             if isinstance(answer, _dry_run.Unforeseeable):
                 raise answer
-            if verb == _STUDY:
+            if verb != _FORESEE:
                 return answer
             answers += answer
         return answers
@@ -240,6 +244,9 @@ def _serve(subjects: list[tuple[Any, Memory]], channel: _forked.Channel) -> None
             if verb == _STUDY:
                 memory.recipe = _dry_run.study(watcher, dataset, keys)
                 channel.send(memory.recipe)
+            elif verb == _WARM:
+                _dry_run.warm(watcher, dataset, keys[0])
+                channel.send(None)
             else:
                 assert memory.recipe is not None
                 channel.send(_dry_run.foresee(watcher, dataset, keys, memory.recipe))

@@ -11,6 +11,7 @@ import ctypes
 import errno
 import mmap
 import os
+import resource
 import stat
 import sys
 from bisect import bisect_right, insort
@@ -34,6 +35,7 @@ _HARMLESS_DEVICES = (b"/dev/null", b"/dev/zero", b"/dev/random", b"/dev/urandom"
 _NOT_FOR_DATA = _forked.WRITING | os.O_DIRECTORY | os.O_PATH
 
 _MAX_FILLED_PAGES = 32768
+_MAX_VIEW_BYTES = 256 << 20
 
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -69,11 +71,13 @@ class Watcher:
         self.short_reads = 0  # made for real by dry runs, in all
         self.runs_with_short_reads = 0
         self._script: Script | None = None
+        self._first_peak_bytes = 0
         self._mounts, self._cwd = Mounts(), os.getcwd()
         self._directories: dict[str, bool] = {}
         self._stand_ins: dict[bytes, bytes] = {}
         self._maps = [region for region in _forked.regions() if self._is_ours(region.path)]
         self._real_maps = list(self._maps)
+        self._blank: set[int] = set()  # the starts of the maps that have zeros behind them
         self._addresses: dict[Range, int] = {}
         self._next_address = _FIRST_MAP_ADDRESS
         self._exposed: dict[int, _faults.Site] = {}  # by the address of a page
@@ -95,7 +99,7 @@ class Watcher:
         if script is not None and self._real_maps:
             self._blank_maps(script.indexes)
         try:
-            sample = dataset[key]
+            sample = _load(dataset, key)
             if self._maps:
                 _read_views(sample)
         except _Stop:
@@ -106,6 +110,12 @@ class Watcher:
             self._note_faults(script and script.sites)
             self._hide_pages()
         self.runs_with_short_reads += self.short_reads > short_reads
+
+    def growth_bytes(self) -> int:
+        """How far the peak of this process's memory has risen since the first call."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        self._first_peak_bytes = self._first_peak_bytes or peak
+        return peak - self._first_peak_bytes
 
     def _note_faults(self, sites: _faults.Sites | None) -> None:
         for run in _faults.runs(self.faults):
@@ -131,7 +141,7 @@ class Watcher:
             _libc.madvise(self._filled.pop(), _PAGE, mmap.MADV_DONTNEED)
 
     def _blank_maps(self, indexes: frozenset[str]) -> None:
-        """Puts zeros behind each map for good, but makes those of indexes plainly readable."""
+        """Puts zeros behind each map, but makes those of indexes plainly readable."""
         while self._real_maps:
             region = self._real_maps.pop()
             start, length = region.start, region.end - region.start
@@ -139,6 +149,22 @@ class Watcher:
                 _libc.mprotect(start, length, mmap.PROT_READ)
             else:
                 call(MMAP, start, length, 0, _BLANK | _MAP_FIXED, -1)
+                self._blank.add(start)
+
+    def _restore_map(self, region: _forked.Region) -> None:
+        descriptor = _open(os.fsencode(region.path), os.O_RDONLY)
+        start, length, flags = region.start, region.end - region.start, mmap.MAP_PRIVATE
+        call(MMAP, start, length, 0, flags | _MAP_FIXED, descriptor, region.offset)
+        os.close(descriptor)
+        self._note_map(region, is_real=True)
+
+    def _note_map(self, region: _forked.Region, is_real: bool) -> None:
+        self._filled = {page for page in self._filled if not region.start <= page < region.end}
+        if is_real:
+            self._blank.discard(region.start)
+            self._real_maps.append(region)
+        else:
+            self._blank.add(region.start)
 
     def _is_ours(self, name: str) -> bool:
         """Whether a name from /proc is of a file on a mount. `[heap]` is no relative path."""
@@ -260,10 +286,7 @@ class Watcher:
         if start == self._next_address:
             self._addresses[key], self._next_address = start, region.end
             insort(self._maps, region)
-        else:
-            self._filled = {page for page in self._filled if not start <= page < region.end}
-        if is_real:
-            self._real_maps.append(region)
+        self._note_map(region, is_real)
         return start
 
     def _on_fault(self, address: int, code: _faults.Code) -> bool:
@@ -272,6 +295,8 @@ class Watcher:
         if at < 0 or page >= self._maps[at].end or page in self._exposed:
             return False
         region = self._maps[at]
+        if self._script is None and region.start in self._blank:
+            self._restore_map(region)
         offset = region.offset + page - region.start
         turn = self._turns.get(code, 0)
         self._turns[code], site = min(turn + 1, _faults.MAX_TURN), (code, turn)
@@ -304,11 +329,23 @@ def _open(name: bytes, flags: int) -> int:
     return call(OPENAT, AT_FDCWD, ctypes.addressof(text), flags)
 
 
+def _load(dataset: Any, key: Any) -> Any:
+    """A dataset that a loader reads in batches need have no `__getitem__` of its own."""
+    try:
+        return dataset[key]
+    except (NotImplementedError, TypeError):
+        if not hasattr(dataset, "__getitems__"):
+            raise
+        return dataset.__getitems__([key])
+
+
 def _read_views(sample: Any) -> None:
     """Reads the arrays of a sample, as collation will: a slice of a map has read nothing yet."""
     if isinstance(sample, (dict, list, tuple)):
         for part in sample.values() if isinstance(sample, dict) else sample:
             _read_views(part)
+    elif getattr(sample, "nbytes", 0) > _MAX_VIEW_BYTES:
+        return  # collation will take only a part of it
     elif hasattr(sample, "tobytes"):
         sample.tobytes()
     elif hasattr(sample, "data_ptr"):

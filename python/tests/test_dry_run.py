@@ -13,7 +13,8 @@ import struct
 import subprocess
 import threading
 import time
-from contextlib import nullcontext, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -251,6 +252,72 @@ def test_an_index_within_a_file_is_read_unless_each_sample_needs_its_own_part(
         found = foresee(load)
     expected = [[(mount.records, key * RECORD_BYTES + 99, 9000)] for key in KEYS[4:]]
     assert found[4:] == (expected if samples_a_node > 1 else [None] * len(expected))
+
+
+def test_a_second_dataset_is_studied_with_the_true_contents_of_its_map(mount):
+    with open(mount.records, "rb") as file:
+        view = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    session = _learned.Session(_learned.Learner())
+    slices = session.locator(Samples(lambda n: view[n * RECORD_BYTES]))
+    looked_up = session.locator(Samples(lambda n: view[n * RECORD_BYTES * view[-1]]))
+    session.start()
+    with closing(session), view:
+        expected = [[(mount.records, key * RECORD_BYTES, mmap.PAGESIZE)] for key in KEYS]
+        assert slices(KEYS) == expected
+        assert looked_up(KEYS) == expected
+
+
+def test_a_dataset_whose_first_samples_the_job_has_already_copied_is_foreseen(mount, tmp_path):
+    def copying(n):
+        copy = tmp_path / f"{n}.copy"
+        if not copy.exists():
+            copy.write_bytes(in_python(mount.image[n]))
+        return copy.read_bytes()
+
+    for key in KEYS[:4]:
+        copying(key)
+    assert foresee(copying) == [[]] * 4 + mount.images[4:]
+
+
+def test_a_store_that_is_opened_late_is_foreseen_in_every_epoch_whatever_its_keys(mount):
+    table = functools.cache(lambda: in_python(mount.root / "records.idx"))
+    dataset = Samples(lambda key: in_python(mount.image[table()[int(key)]]))
+    learner = _learned.Learner()
+    for _ in range(2):
+        found = foresee(dataset, learner, list(map(str, KEYS)))
+        assert found == [mount.image[KEYS[key]] for key in KEYS]
+
+
+def test_a_dataset_that_loads_only_batches_is_foreseen(mount):
+    class Batches(Samples):
+        __getitem__ = None
+
+        def __getitems__(self, keys):
+            return list(map(self.load, keys))
+
+    assert foresee(Batches(lambda n: in_python(mount.image[n]))) == mount.images
+
+
+def test_a_dataset_that_reads_on_threads_of_its_own_is_foreseen(mount):
+    def load(n):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(in_c, mount.image[n]).result()
+
+    assert foresee(load) == mount.images
+
+
+def test_dry_runs_that_pile_up_memory_are_given_up(mount, monkeypatch, caplog):
+    monkeypatch.setattr(_dry_run, "_MAX_GROWTH_BYTES", 1 << 20)
+    monkeypatch.setattr(_learned, "_KEYS_A_REQUEST", 10)
+    kept = []
+
+    def keeping(n):
+        kept.append(mmap.mmap(-1, 200 << 10, mmap.MAP_PRIVATE))
+        kept[-1].write(bytes(200 << 10))
+        return in_python(mount.image[n])
+
+    assert foresee(keeping) == [None] * COUNT
+    assert "a dry run takes too much memory" in caplog.text
 
 
 def test_no_file_is_changed_from_python_or_from_c(mount, tmp_path):

@@ -46,7 +46,8 @@ class Own:
 
 
 def timed_request(directory: str, header: dict[str, Any], body: Any = b"") -> Any:
-    cost.setdefault("first_plan", time.monotonic() - start)
+    if header["op"] == "plan":
+        cost.setdefault("first_plan", time.monotonic() - start)
     value = request(directory, header, body)
     if header["op"] == "plan" and value["paths"] >= count:
         cost.update(cpu=time.thread_time(), whole_plan=time.monotonic() - start)

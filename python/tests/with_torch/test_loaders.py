@@ -236,6 +236,15 @@ def test_a_samplers_own_error_reaches_the_job_unchanged(mount):
         list(data.DataLoader(Names(mount), sampler=Custom(lambda: [1 // 0])))
 
 
+def test_batches_that_can_be_read_only_once_are_left_to_the_job(mount, caplog):
+    batches = Custom(lambda: (iter([n, n + 1]) for n in (0, 2)))
+    read = flat(data.DataLoader(Names(mount), batch_sampler=batches))
+    assert read == [f"class/{n}" for n in range(4)]
+    _feed.close_all()
+    (line,) = caplog.messages
+    assert "its batches are iterators" in line
+
+
 def test_unknown_datasets_and_failing_locators_are_mentioned_once(mount, caplog, wait_for):
     unknown = data.TensorDataset(torch.arange(3))
     failing = data.DataLoader(aicache.attach(Names(mount), lambda index: 1 // 0))

@@ -2,6 +2,7 @@
 
 import io
 import random
+import socket
 
 import numpy as np
 import pytest
@@ -92,6 +93,53 @@ def test_the_plan_is_what_is_read_and_changes_nothing(
         for order in observed[0]
     ]
     assert caplog.messages == []
+
+
+@pytest.mark.parametrize("habit", ["second sample", "cache file", "socket", "catching"])
+def test_an_awkward_dataset_is_planned_and_its_effects_happen_once(
+    root, plans, wait_for, monkeypatch, tmp_path, habit
+):
+    load, _ = with_pil(root)
+    log, server = tmp_path / "log", socket.socket(type=socket.SOCK_DGRAM)
+    server.bind(("127.0.0.1", 0))
+
+    def awkward(n):
+        image = load(n)
+        if habit == "second sample":
+            load((n + random.randrange(1, SAMPLES)) % SAMPLES)
+        elif habit == "cache file":
+            with log.open("a") as file:
+                print(n, file=file)
+        elif habit == "socket":
+            with socket.socket(type=socket.SOCK_DGRAM) as client:
+                client.sendto(b"%d\n" % n, server.getsockname())
+            with log.open("ab") as file:
+                file.write(server.recv(100))
+        return image
+
+    def catching(n):
+        try:
+            return load(n)
+        except BaseException:
+            return catching(random.randrange(SAMPLES))
+
+    def train(after_batch):
+        log.write_text("")
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(1)
+        order, values = [], []
+        dataset = Own(catching if habit == "catching" else awkward)
+        for indices, sums in data.DataLoader(dataset, batch_size=8, shuffle=True):
+            after_batch()
+            order += indices.tolist()
+            values += sums.tolist()
+        return order, values, log.read_text(), random.getstate()
+
+    with server:
+        observed = train(lambda: wait_for(lambda: plans))
+        monkeypatch.setattr(_mounts, "any_mounted", lambda: False)
+        assert observed == train(int)
+    assert plans == [[f"images/{n}.png" for n in observed[0]]]
 
 
 def test_each_part_of_a_concatenation_is_learned_and_an_attachment_wins(root, plans, wait_for):

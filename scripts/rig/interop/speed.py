@@ -104,11 +104,29 @@ def client_cost(rig: Rig, count: int, options: tuple[str, ...] = ()) -> Figures:
         "in the client, on the training thread, at the start", cost["start"] * 1e3, MILLISECONDS
     )
     yield Figure("the same, for each batch", cost["batch"] * 1e6, "{:.1f} µs")
-    yield Figure("until the loader has drawn its first batch", cost["first_batch"], SECONDS)
+    most = 1 if series.count <= 1_280_000 else None
+    yield Figure(
+        "until the loader has drawn its first batch", cost["first_batch"], SECONDS, most=most
+    )
     yield Figure("until a first plan is sent", cost["first_plan"], SECONDS)
     yield Figure(f"until the daemon has all {series.count:,} paths", cost["whole_plan"], SECONDS)
     yield Figure("of CPU on the client's thread", cost["cpu"], SECONDS)
     yield Figure("of its usual speed, a busy training loop meanwhile", cost["speed"], SHARE)
+
+
+def cached_cost(rig: Rig) -> Figures:
+    """A job that does nothing but read from the page cache, where the client's share is greatest."""
+    series = rig.dataset(12_000)
+    mount = rig.mount(*tier_flags(SMALL_RAM, 2 * series.total_bytes))
+    mount.command("warm")
+    job = [TORCH.program(rig), JOBS / "cached_cost.py", mount.root]
+    turns = results(execute(rig, [*with_client(rig), *job]))
+    usual = statistics.median(turn["without"] for turn in turns)
+    yield Figure("of CPU in four epochs, without the client", usual, SECONDS)
+    low, added, high = statistics.quantiles(turn["with"] / turn["without"] - 1 for turn in turns)
+    yield Figure(
+        f"more with it; the quartiles are {low:.1%} and {high:.1%}", added, SHARE, most=0.03
+    )
 
 
 CASES: dict[str, Case] = {
@@ -117,6 +135,7 @@ CASES: dict[str, Case] = {
     "untouched": untouched,
     "own-class": own_class,
     "own-class-labels": lambda rig: own_class(rig, "labels", "c"),
+    "cost-cached": cached_cost,
     "cost-small": partial(client_cost, count=1000),
     "cost-usual": partial(client_cost, count=1_280_000),
     "cost-own-class": partial(client_cost, count=1_280_000, options=("own",)),
