@@ -27,6 +27,9 @@ pub struct Stats {
     /// The serving process.
     pub pid: u32,
     pub source: SourceStats,
+    /// An estimate of the least that any cache of this size would have fetched.
+    #[serde(default)]
+    pub floor_bytes: u64,
     pub reads: ReadStats,
     pub prefetch: PrefetchStats,
     pub ram: RamStats,
@@ -52,6 +55,20 @@ pub struct ReadStats {
     /// Reads that are waiting now.
     pub waiting: u64,
     pub errors: u64,
+    /// Reads that a plan foresaw, and those of them that still waited.
+    #[serde(default)]
+    pub planned: u64,
+    #[serde(default)]
+    pub planned_misses: u64,
+    /// Reads by the user who asks.
+    #[serde(default)]
+    pub own: u64,
+}
+
+impl ReadStats {
+    pub fn count(&self) -> u64 {
+        self.ram_hits + self.disk_hits + self.misses
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -138,6 +155,8 @@ pub struct LoaderStats {
     /// Why it has no plan.
     pub reason: Option<String>,
     pub has_plan: bool,
+    /// Whether its process is known to be alive.
+    pub running: bool,
     /// Over all of its plans.
     #[serde(flatten)]
     pub traffic: Traffic,

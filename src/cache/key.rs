@@ -13,7 +13,7 @@ pub const BLOCK_PAGES: u32 = (BLOCK_BYTES / PAGE_BYTES) as u32;
 /// Block numbers are 32 bits wide, which is enough for 512 TiB.
 pub const MAX_FILE_BYTES: u64 = BLOCK_BYTES * u32::MAX as u64;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FileKey(pub [u8; 12]);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

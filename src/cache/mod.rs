@@ -97,6 +97,8 @@ pub struct Cache {
     /// Memory that other layers hold on the cache's account.
     pub plan_bytes: AtomicU64,
     pub connection_bytes: AtomicU64,
+    /// Of the blocks that were given a home, other than by swapping.
+    pub filled_bytes: Counter,
     names_bytes: AtomicU64,
     dropped_at_start: OnceLock<String>,
     writes_queued: Counter,
@@ -131,6 +133,7 @@ impl Cache {
             written: Notify::new(),
             plan_bytes: AtomicU64::new(0),
             connection_bytes: AtomicU64::new(0),
+            filled_bytes: Counter::default(),
             names_bytes: AtomicU64::new(0),
             dropped_at_start: OnceLock::new(),
             writes_queued: Counter::default(),
@@ -197,7 +200,11 @@ impl Cache {
                 (self.scratch(len).filter(|_| claim == Claim::Demand)?, None)
             }
         };
-        Some(Reservation { buffer, room })
+        let reservation = Reservation { buffer, room };
+        if reservation.is_resident() && claim != Claim::Swap {
+            self.filled_bytes.add(len.into());
+        }
+        Some(reservation)
     }
 
     pub fn abandon(&self, reservation: Reservation) {
@@ -241,7 +248,12 @@ impl Cache {
 
     /// A buffer to read a block from disk into, at the cost of a spare copy if need be.
     pub fn spare_buffer(&self, len: u32, oracle: &dyn Oracle) -> Option<Buffer> {
-        self.ledger.write().find_buffer(len, oracle)
+        self.ledger.write().find_spare_buffer(len, oracle)
+    }
+
+    /// As `spare_buffer`, but None only if the system is out of memory.
+    pub fn buffer_for_reader(&self, len: u32, oracle: &dyn Oracle) -> Option<Buffer> {
+        self.spare_buffer(len, oracle).or_else(|| self.scratch(len))
     }
 
     /// A buffer that costs no other block its place.

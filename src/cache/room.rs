@@ -71,6 +71,22 @@ impl Ledger {
 
     /// None if all of RAM is resident by right, about to be read, or not yet written.
     pub fn find_buffer(&mut self, len: u32, oracle: &dyn Oracle) -> Option<Buffer> {
+        self.find_buffer_among(len, oracle.window_bytes() / 4, oracle)
+    }
+
+    /// As `find_buffer`, for a caller that can do without. Parts of blocks leave many small holes,
+    /// and a resident that is dropped to close them has to be fetched again.
+    pub fn find_spare_buffer(&mut self, len: u32, oracle: &dyn Oracle) -> Option<Buffer> {
+        self.find_buffer_among(len, oracle.window_bytes() * 3 / 4, oracle)
+    }
+
+    /// Drops residents only once more than `hole_bytes` are free in pieces that are too small.
+    fn find_buffer_among(
+        &mut self,
+        len: u32,
+        hole_bytes: u64,
+        oracle: &dyn Oracle,
+    ) -> Option<Buffer> {
         loop {
             if let Some(buffer) = self.arena.allocate(len) {
                 return Some(buffer);
@@ -78,7 +94,7 @@ impl Ledger {
             if self.drop_copy(Queue::Spare, oracle) {
                 continue;
             }
-            let scattered = self.arena.free_bytes() > oracle.window_bytes() / 4 + BLOCK_BYTES;
+            let scattered = self.arena.free_bytes() > hole_bytes + BLOCK_BYTES;
             let too_many = self.ram_resident_bytes > self.ram_resident_limit(oracle);
             if !((scattered || too_many) && self.drop_copy(Queue::Residents, oracle)) {
                 return None;

@@ -17,7 +17,7 @@ pub use kernel::{DirLock, Invalidation, Lease, Unleased};
 pub use nodes::{Binding, Bound, FileId, LONG_AGO, Moment, NEVER, Nodes, Notes};
 pub use resolve::MAX_PATH_BYTES;
 pub use rights::{Caller, Requester};
-pub use served::{Served, digest};
+pub use served::{MAX_PAGED_BLOCKS, Served, digest};
 
 use crate::{
     pool::Pool,

@@ -2,6 +2,7 @@
 //!
 //! Every failure ends here, as one line on standard error and a non-zero exit.
 
+mod advice;
 mod bench;
 mod demo;
 mod doctor;
@@ -15,6 +16,7 @@ mod refresh;
 mod run;
 mod snapshot;
 mod stats;
+mod summary;
 mod testbed;
 mod umount;
 mod warm;
@@ -55,6 +57,8 @@ enum Command {
     #[command(hide = true)]
     Setting(packaging::SettingArgs),
     Run(run::Args),
+    #[command(hide = true)]
+    Summarise,
     Warm(warm::Args),
     Evict(evict::Args),
     Refresh(refresh::Args),
@@ -78,6 +82,7 @@ impl Command {
             Self::Manual(args) => packaging::manual(args),
             Self::Setting(args) => packaging::setting(args),
             Self::Run(args) => run::run(args),
+            Self::Summarise => summary::summarise().map(|()| ExitCode::SUCCESS),
             Self::Warm(args) => warm::run(args),
             Self::Evict(args) => evict::run(args),
             Self::Refresh(args) => refresh::run(args),

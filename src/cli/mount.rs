@@ -1,5 +1,6 @@
 //! `aicache mount`, and the two hidden commands that are the processes behind it.
 
+use super::summary::Totals;
 use crate::{
     config::Flags,
     daemon::{job::Task, launch, serve, setup::Setup},
@@ -40,7 +41,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 /// The exit status is the one that a shell would give.
 fn run_job(setup: &Setup, command: &mut Command) -> Result<ExitCode> {
-    Ok(match Task::join(setup)?.run(command) {
+    let task = Task::join(setup)?;
+    let totals = Totals::of([setup.point.clone()]);
+    let outcome = task.run(command);
+    totals.report();
+    Ok(match outcome {
         Ok(status) => {
             ExitCode::from(status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8)
         }

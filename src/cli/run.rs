@@ -68,6 +68,8 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (program, arguments) = args.command.split_first().context("no command to run")?;
     let mut command = with_client(program, arguments);
+    // Without it, as on a kernel before 5.3, the job only lacks its closing line.
+    let _ = super::summary::print_at_exit();
     let error = command.exec();
     Ok(not_run(&command, &error))
 }

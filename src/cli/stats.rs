@@ -1,8 +1,17 @@
 //! `aicache stats`
 
-use crate::{control::Client, stats::Stats, text::one_line};
+use super::advice;
+use crate::{
+    control::Client,
+    stats::{LoaderStats, Stats},
+    text::one_line,
+};
 use bytesize::ByteSize;
 use std::{path::PathBuf, process::ExitCode};
+
+/// Advice is given once more than one read in this many has waited.
+const NOTICEABLE_MISSES: u64 = 100;
+const MAX_ENDED_LOADERS: usize = 8;
 
 /// Show where reads are served from, how full the cache is, and how each plan is doing
 #[derive(clap::Args)]
@@ -76,6 +85,11 @@ pub(super) fn lines(stats: &Stats) -> Vec<String> {
             unless_zero(source.throttled, "throttled"),
         ),
     );
+    let floor = ByteSize(stats.floor_bytes.min(source.fetched_bytes));
+    add(
+        "floor",
+        format!("about {floor}: the least that a cache of this size could fetch"),
+    );
     if let Some(shared) = &source.shared {
         add(
             "shared",
@@ -90,14 +104,15 @@ pub(super) fn lines(stats: &Stats) -> Vec<String> {
             ),
         );
     }
-    let all = reads.ram_hits + reads.disk_hits + reads.misses;
+    let all = reads.count();
     add(
         "reads",
         format!(
-            "{all}: {} from RAM, {} from disk, {} from the source{}",
+            "{all}: {} from RAM, {} from disk, {} from the source; {} were planned{}",
             percent(reads.ram_hits, all),
             percent(reads.disk_hits, all),
             percent(reads.misses, all),
+            percent(reads.planned, all),
             unless_zero(reads.errors, "failed"),
         ),
     );
@@ -109,6 +124,10 @@ pub(super) fn lines(stats: &Stats) -> Vec<String> {
             unless_zero(reads.waiting, "waiting now")
         ),
     );
+    if reads.misses * NOTICEABLE_MISSES > all && reads.waited_seconds >= 1.0 {
+        let (why, cure) = advice::cause(&Stats::default(), stats);
+        add("", format!("mostly because {why}. {cure}"));
+    }
     add(
         "prefetch",
         format!(
@@ -185,6 +204,11 @@ pub(super) fn lines(stats: &Stats) -> Vec<String> {
             add("", "its paths are still being looked up".into());
         }
     }
+    let ended = stats.loaders.iter().filter(|loader| !loader.running);
+    let running = stats.loaders.iter().filter(|loader| loader.running);
+    for loader in ended.rev().take(MAX_ENDED_LOADERS).chain(running) {
+        add("loader", describe(loader));
+    }
     for pass in &stats.passes {
         add(
             "pass",
@@ -200,4 +224,19 @@ pub(super) fn lines(stats: &Stats) -> Vec<String> {
         );
     }
     lines
+}
+
+fn describe(loader: &LoaderStats) -> String {
+    let (name, traffic) = (&loader.name, &loader.traffic);
+    let state = if loader.running { "" } else { " (ended)" };
+    match (&*loader.method, &loader.reason) {
+        (_, Some(reason)) if traffic.reads == 0 => format!("{name}{state}: no plan: {reason}"),
+        ("recording", _) => format!("{name}{state}: no plan until its first epoch is recorded"),
+        (method, _) => format!(
+            "{name}{state}: planned ({method}); {} of {} reads waited, {} fetched",
+            percent(traffic.waited_reads, traffic.reads),
+            traffic.reads,
+            ByteSize(traffic.fetched_bytes),
+        ),
+    }
 }

@@ -3,7 +3,7 @@
 //! It changes no terminal setting, so any signal may end it, and between two looks it holds
 //! nothing open on the mount.
 
-use super::{print, stats::percent};
+use super::{advice, print, stats::percent};
 use crate::{
     control::Client,
     stats::{PlanStats, Stats},
@@ -94,49 +94,18 @@ impl Change<'_> {
     fn verdict(&self) -> [String; 2] {
         let waiters = self.waiters();
         if waiters >= NOTICEABLE_WAITERS {
-            let (why, cure) = self.cause();
+            let (why, cure) = advice::cause(self.before, self.now);
             return [
                 format!("WAITING: {waiters:.1} reads on average, because {why}."),
                 cure.into(),
             ];
         }
-        if self.rate(|it| it.reads.ram_hits + it.reads.disk_hits + it.reads.misses) == 0.0 {
+        if self.rate(|it| it.reads.count()) == 0.0 {
             let cause = "Nothing is reading, or the kernel's page cache answers every read.";
             return ["IDLE: no read reaches aicache.".into(), cause.into()];
         }
         let advice = "If the GPUs still wait, look at decoding and the number of workers.";
         ["KEEPING UP: reads do not wait for the source.", advice].map(String::from)
-    }
-
-    fn cause(&self) -> (&'static str, &'static str) {
-        let any_plan = |state: &str| self.now.plans.iter().any(|plan| plan.state == state);
-        let requests = self.rate(|it| it.source.read_requests);
-        let is_common = |rate: f64| rate > 0.0 && rate >= requests / 100.0;
-        if !self.now.source.reachable {
-            let cure = "The mount's log says why. Cached files are still served.";
-            ("the source does not answer", cure)
-        } else if is_common(self.rate(|it| it.source.throttled)) {
-            let cure = "Raise its request limit, or add cache so that less is asked of it.";
-            ("the source is throttling", cure)
-        } else if is_common(self.rate(|it| it.source.retries)) {
-            let cure = "They are retried. Check the source and the network.";
-            ("requests to the source are failing", cure)
-        } else if self.now.disk.state.starts_with("not ") {
-            let cure = "Free space on the cache disk, or replace it.";
-            ("the disk tier has stepped aside", cure)
-        } else if self.now.source.shared.as_ref().is_some_and(|it| !it.usable) {
-            let cure = "Restore its store. Reads go to the source meanwhile.";
-            ("the shared cache has stepped aside", cure)
-        } else if any_plan("followed") {
-            let cure = "Add cache, warm it before the job, or get a faster link.";
-            ("the source cannot keep ahead of the plan", cure)
-        } else if any_plan("not followed") || any_plan("waiting") {
-            let cure = "Plan the order that the job really reads.";
-            ("reads do not follow the plan", cure)
-        } else {
-            let cure = "Start the job with `aicache run`, or give its order to `aicache plan`.";
-            ("no order is known", cure)
-        }
     }
 
     fn view(&self, mount_point: &Path) -> Vec<String> {
@@ -258,6 +227,15 @@ mod tests {
         change.view(Path::new("/mnt")).join("\n")
     }
 
+    fn loader(method: &str) -> crate::stats::LoaderStats {
+        let (method, running) = (method.into(), true);
+        crate::stats::LoaderStats {
+            method,
+            running,
+            ..Default::default()
+        }
+    }
+
     fn plan(state: &str) -> PlanStats {
         PlanStats {
             name: "a\n\x1b[2J".into(),
@@ -269,10 +247,13 @@ mod tests {
     #[test]
     fn a_wait_is_put_down_to_its_most_pressing_cause() {
         type Trouble = fn(&mut Stats);
-        let troubles: [(&str, Trouble); 8] = [
+        let troubles: [(&str, Trouble); 11] = [
             ("no order is known", |_| ()),
+            ("leaves some reads out", |it| it.reads.planned = 900),
             ("do not follow", |it| it.plans.push(plan("not followed"))),
-            ("keep ahead", |it| it.plans.push(plan("followed"))),
+            ("has no plan", |it| it.loaders.push(loader("none"))),
+            ("to be recorded", |it| it.loaders.push(loader("recording"))),
+            ("keep ahead", |it| it.reads.planned_misses = 90),
             ("shared cache has", |it| {
                 it.source.shared = Some(Default::default())
             }),

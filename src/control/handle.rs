@@ -4,6 +4,8 @@ use super::{Info, Reply, Request, samples};
 use crate::{
     catalog::{Caller, FileId},
     prefetch::wire,
+    stats::LoaderStats,
+    sys::process::status_field,
     vfs::Vfs,
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -96,7 +98,15 @@ async fn run(call: Call, message: Bytes, progress: &(dyn Fn(Vec<u8>) + Sync)) ->
             method,
             reason,
         } => {
-            prefetcher.describe_loader(caller.uid, &name, &method, reason.as_deref());
+            let (uid, process) = (caller.uid, status_field(thread, "Tgid"));
+            let loader = LoaderStats {
+                name,
+                uid,
+                method,
+                reason,
+                ..LoaderStats::default()
+            };
+            prefetcher.describe_loader(loader, process.and_then(|it| it.parse().ok()));
             Value::Null
         }
         Request::Record { dataset } => {

@@ -1,7 +1,11 @@
-//! Fetches that no reader waits for yet. Each call starts one request at most, and never waits.
+//! Fetches that no reader waits for yet. Each call starts one request, or one for each gap
+//! between the parts of a block, and never waits.
 
-use super::{Depth, Fetcher, Flight, Sample};
-use crate::cache::{BLOCK_BYTES, BlockKey, Claim, Oracle, Presence};
+use super::{Depth, Fetcher, Flight, Part, Sample, Target, parts::Cover};
+use crate::{
+    cache::{BLOCK_BYTES, BlockKey, Claim, Oracle, Presence, bytes_of},
+    stats::Counter,
+};
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 use tokio::time::Instant;
 
@@ -19,6 +23,14 @@ pub struct Want {
     pub request_bytes: u64,
     /// Whether blocks on disk are wanted in RAM.
     pub promote: bool,
+    /// For a byte range. A block that gets no lasting home is then fetched only in part.
+    pub exact: Option<Exact>,
+}
+
+pub struct Exact {
+    pub bytes: Range<u64>,
+    /// Counts the bytes of the parts that are made for it, for as long as they exist.
+    pub account: Arc<Counter>,
 }
 
 /// How far a [`Want`] got. No blocks means that there is no room for the first.
@@ -63,16 +75,22 @@ impl Fetcher {
         self.flights.lock().contains_key(key)
     }
 
-    /// The caller holds the lock on `oracle`.
+    /// The caller holds the lock on `oracle`. The parts that hold an exact want are added to `parts`.
     pub fn prefetch(
         self: &Arc<Self>,
         sample: &Sample,
         want: &Want,
         oracle: &dyn Oracle,
+        parts: &mut Vec<Arc<Part>>,
     ) -> Progress {
         let request_bytes = want.request_bytes.min(self.link.lock().max_request_bytes());
         let mut progress = Progress::default();
-        let (mut room, mut promoted) = (VecDeque::new(), Vec::new());
+        let (mut targets, mut promoted, mut staged_bytes) = (VecDeque::new(), Vec::new(), 0);
+        let in_parts = |index| {
+            let bytes = bytes_of(index..index + 1, sample.attrs.size);
+            self.parts.bytes_in(sample.key, bytes)
+        };
+        let is_stream = want.claim == Claim::Ahead && want.exact.is_none();
         let mut flights = self.flights.lock();
         for index in want.blocks.clone().take(MAX_BLOCKS) {
             let (key, len) = (sample.key.block(index), sample.block_len(index));
@@ -82,10 +100,11 @@ impl Fetcher {
                 None => self.cache.presence(&key, sample.id),
             };
             let request_is_full = progress.fetched_bytes + BLOCK_BYTES > request_bytes;
-            if !room.is_empty() && (presence != Presence::Missing || request_is_full) {
+            if !targets.is_empty() && (presence != Presence::Missing || request_is_full) {
                 break;
             }
-            let may_pass = progress.held_bytes + u64::from(len) <= want.window_bytes;
+            let may_pass =
+                want.exact.is_none() && progress.held_bytes + u64::from(len) <= want.window_bytes;
             let mut flight = Flight {
                 prefetch: true,
                 ..Flight::default()
@@ -107,19 +126,40 @@ impl Fetcher {
                     false
                 }
                 Presence::InRam | Presence::OnDisk => false,
+                Presence::Passing if want.exact.is_some() => false,
                 // A guess has no window, and passes over what another's holds.
                 Presence::Passing if may_pass || want.claim != Claim::Ahead => may_pass,
                 Presence::Passing => break,
+                Presence::Missing if is_stream && in_parts(index) == u64::from(len) => false,
                 Presence::Missing => {
-                    let Some(reserved) = self.cache.reserve(len, want.claim, may_pass, oracle)
-                    else {
-                        break;
-                    };
-                    let resident = reserved.is_resident();
-                    flights.insert(key, Flight { resident, ..flight });
-                    room.push_back(reserved);
-                    progress.fetched_bytes += u64::from(len);
-                    !resident
+                    // Looking for a home is costly, and has failed lately if parts are in use.
+                    let may_stay = want.exact.is_none() || staged_bytes + in_parts(index) == 0;
+                    let reserve = || self.cache.reserve(len, want.claim, may_pass, oracle);
+                    match (may_stay.then(reserve).flatten(), &want.exact) {
+                        (Some(reserved), _) => {
+                            let resident = reserved.is_resident();
+                            flights.insert(key, Flight { resident, ..flight });
+                            targets.push_back(Target::Block(index, reserved));
+                            progress.fetched_bytes += u64::from(len);
+                            !resident
+                        }
+                        (None, Some(exact)) => {
+                            let bytes = sample.part_of(index, &exact.bytes);
+                            if staged_bytes + bytes.end - bytes.start > want.window_bytes {
+                                break;
+                            }
+                            let staged = self.stage(sample, bytes, exact, oracle, parts);
+                            let Some(staged) = staged else { break };
+                            for target in staged {
+                                let bytes = target.bytes();
+                                staged_bytes += bytes.end - bytes.start;
+                                progress.fetched_bytes += bytes.end - bytes.start;
+                                targets.push_back(target);
+                            }
+                            false
+                        }
+                        (None, None) => break,
+                    }
                 }
             };
             progress.blocks += 1;
@@ -142,13 +182,37 @@ impl Fetcher {
                 });
             });
         }
-        if !room.is_empty() {
-            let end = want.blocks.start + progress.blocks;
-            let blocks = end - room.len() as u32..end;
-            let start = self.start(sample, blocks.clone());
+        while !targets.is_empty() {
+            let is_apart = |&at: &usize| targets[at - 1].bytes().end != targets[at].bytes().start;
+            let adjacent = (1..targets.len()).find(is_apart).unwrap_or(targets.len());
+            let request = self.start(targets.drain(..adjacent).collect());
             let (fetcher, sample) = (self.clone(), sample.clone());
-            (self.runtime).spawn(async move { fetcher.fetch(&sample, blocks, room, start).await });
+            (self.runtime).spawn(async move { fetcher.fetch(&sample, request).await });
         }
         progress
+    }
+
+    /// Adds the parts that hold `bytes` of one block to `parts`, and returns what is to be fetched
+    /// for them. None if there is no RAM for that.
+    fn stage(
+        &self,
+        sample: &Sample,
+        bytes: Range<u64>,
+        exact: &Exact,
+        oracle: &dyn Oracle,
+        parts: &mut Vec<Arc<Part>>,
+    ) -> Option<Vec<Target>> {
+        let mut cover = Cover::default();
+        (self.parts).cover(sample.key, bytes, Some(&exact.account), &mut cover);
+        let target = |part: &Arc<Part>| {
+            let buffer = self.cache.spare_buffer(part.len(), oracle)?;
+            Some(Target::Part(part.clone(), buffer))
+        };
+        let targets = cover.new.iter().map(target).collect::<Option<_>>();
+        match targets {
+            Some(_) => parts.append(&mut cover.all),
+            None => cover.new.iter().for_each(|part| part.finish(None)),
+        }
+        targets
     }
 }

@@ -6,27 +6,27 @@
 
 mod ahead;
 mod link;
+mod parts;
+mod request;
 
-pub use ahead::{Progress, Want};
+pub use ahead::{Exact, Progress, Want};
 pub use link::Depth;
+pub use parts::{Part, Parts, Staged};
 
 use crate::{
     cache::{
-        Block, BlockKey, Cache, Claim, FileKey, MAX_FILE_BYTES, Oracle, Presence, Reservation,
-        blocks_of, bytes_of,
+        Block, BlockKey, Cache, Claim, FileKey, MAX_FILE_BYTES, Oracle, Presence, blocks_of,
+        bytes_of,
     },
     catalog::{Binding, Bound, Catalog, FileId},
     source::{Attrs, Error, Kind, Lateness, Result},
     stats::Counter,
 };
 use foldhash::HashMap;
-use link::{Link, Ticket};
+use link::Link;
 use parking_lot::Mutex;
-use std::{
-    collections::VecDeque,
-    ops::Range,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use request::Target;
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 use tokio::{
     runtime::Handle,
     sync::{Notify, Semaphore, oneshot},
@@ -94,6 +94,13 @@ pub enum Tier {
     Disk,
 }
 
+/// A block, or a part of one, and where in its file it starts.
+#[derive(Clone)]
+pub struct Piece {
+    pub start: u64,
+    pub block: Block,
+}
+
 /// A block that is on its way into RAM.
 #[derive(Default)]
 struct Flight {
@@ -115,12 +122,23 @@ pub struct Demand<T> {
     pub blocks: T,
 }
 
+impl<T> Demand<T> {
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Demand<U> {
+        Demand {
+            fetched_bytes: self.fetched_bytes,
+            waits_for_source: self.waits_for_source,
+            blocks: change(self.blocks),
+        }
+    }
+}
+
 pub struct Fetcher {
     pub catalog: Arc<Catalog>,
     pub cache: Arc<Cache>,
     /// Locked before `flights`, which is locked before anything in the cache.
     oracle: Arc<Mutex<dyn Oracle>>,
     flights: Mutex<HashMap<BlockKey, Flight>>,
+    pub parts: Arc<Parts>,
     link: Mutex<Link>,
     /// Readers' requests that are not late, and all of them.
     prompt_demands: Semaphore,
@@ -154,6 +172,7 @@ impl Fetcher {
             cache,
             oracle,
             flights: Mutex::default(),
+            parts: Arc::default(),
             link: Mutex::new(Link::new(
                 first_requests,
                 max_requests,
@@ -251,7 +270,11 @@ impl Fetcher {
         drop(flights);
         for run in missing.chunk_by(|a, b| a + 1 == *b) {
             let blocks = run[0]..run[0] + run.len() as u32;
-            (self.runtime).spawn(self.clone().fetch_for_reader(sample.clone(), blocks));
+            let (fetcher, sample) = (self.clone(), sample.clone());
+            self.runtime.spawn(async move {
+                let reserve = || fetcher.reserve_for_reader(&sample, blocks);
+                fetcher.fetch_for_reader(&sample, reserve).await;
+            });
         }
         let bytes = missing
             .iter()
@@ -263,10 +286,8 @@ impl Fetcher {
         }
     }
 
-    async fn fetch_for_reader(self: Arc<Self>, sample: Sample, blocks: Range<u32>) {
-        let _place = self.demands.acquire().await;
-        let turn = self.prompt_demands.acquire().await;
-        let mut room = VecDeque::new();
+    fn reserve_for_reader(&self, sample: &Sample, blocks: Range<u32>) -> Option<VecDeque<Target>> {
+        let mut targets = VecDeque::new();
         {
             let oracle = self.oracle.lock();
             let mut flights = self.flights.lock();
@@ -278,104 +299,24 @@ impl Fetcher {
                 };
                 let flight = flights.entry(sample.key.block(index)).or_default();
                 flight.resident = reservation.is_resident();
-                room.push_back(reservation);
+                targets.push_back(Target::Block(index, reservation));
             }
         }
-        if room.len() < blocks.len() {
-            return self.fail(&sample, blocks, room, Error::Failed("out of memory".into()));
+        if targets.len() == blocks.len() {
+            return Some(targets);
         }
-        let start = self.start(&sample, blocks.clone());
-        // Boxed, so that the thousands that may be queueing above stay small.
-        let fetched = Box::pin(self.fetch(&sample, blocks, room, start));
-        self.lateness.watch(fetched, || drop(turn)).await;
+        for index in blocks.skip(targets.len()) {
+            self.fail_flight(sample, index, &out_of_memory());
+        }
+        for target in targets {
+            self.fail(sample, target, &out_of_memory());
+        }
+        None
     }
+}
 
-    fn start(&self, sample: &Sample, blocks: Range<u32>) -> (Ticket, Option<Instant>) {
-        let bytes = bytes_of(blocks, sample.attrs.size);
-        let mut link = self.link.lock();
-        let start = link.start(bytes.end - bytes.start, Instant::now());
-        let charged = link.peak().saturating_sub(FREE_REQUESTS) as u64 * CONNECTION_BYTES;
-        // A small RAM tier has too little in flight to fill the source's buffers.
-        let buffers = self
-            .catalog
-            .source
-            .buffer_bytes()
-            .min(self.cache.ram_bytes() / 8);
-        self.cache
-            .connection_bytes
-            .store(charged + buffers, Relaxed);
-        start
-    }
-
-    /// Fills `room` with one request, and lands each block as soon as it is whole.
-    async fn fetch(
-        &self,
-        sample: &Sample,
-        mut blocks: Range<u32>,
-        mut room: VecDeque<Reservation>,
-        (ticket, wait_until): (Ticket, Option<Instant>),
-    ) {
-        if let Some(turn) = wait_until {
-            tokio::time::sleep_until(turn).await;
-        }
-        let bytes = bytes_of(blocks.clone(), sample.attrs.size);
-        let (len, mut filled, mut first_byte) = (bytes.end - bytes.start, 0, None);
-        let mut sink = |mut chunk: &[u8]| {
-            first_byte.get_or_insert_with(Instant::now);
-            self.link.lock().deliver(chunk.len() as u64);
-            while let Some(next) = room.front_mut().filter(|_| !chunk.is_empty()) {
-                let free = &mut next.buffer[filled..];
-                let part;
-                (part, chunk) = chunk.split_at(free.len().min(chunk.len()));
-                free[..part.len()].copy_from_slice(part);
-                filled += part.len();
-                if let Some(whole) = room.pop_front_if(|next| filled == next.buffer.len()) {
-                    self.land(sample, blocks.start, whole);
-                    (blocks.start, filled) = (blocks.start + 1, 0);
-                }
-            }
-        };
-        let source = &self.catalog.source;
-        let outcome = source
-            .read(&sample.path, &sample.attrs, bytes, &mut sink)
-            .await;
-        let answer = first_byte.filter(|_| outcome.is_ok()).map(|at| (at, len));
-        self.link.lock().end(ticket, answer, Instant::now());
-        self.wake.notify_one();
-        if !room.is_empty() {
-            let short = Error::Failed("the source sent too few bytes".into());
-            let error = outcome.err().unwrap_or(short);
-            if matches!(error, Error::Changed | Error::NotFound) {
-                let _ = Box::pin(self.catalog.recover(sample.id, sample.binding)).await;
-            }
-            self.fail(sample, blocks, room, error);
-        }
-    }
-
-    fn land(&self, sample: &Sample, index: u32, reservation: Reservation) {
-        let key = sample.key.block(index);
-        let is_unasked = |flight: &Flight| flight.prefetch && flight.waiters.is_empty();
-        let unasked = self.flights.lock().get(&key).is_some_and(is_unasked);
-        let block = self.cache.commit(reservation, key, sample.id, unasked);
-        let flight = self.flights.lock().remove(&key).unwrap_or_default();
-        if flight.prefetch {
-            self.prefetched_bytes.add(block.len() as u64);
-        }
-        for waiter in flight.waiters {
-            let _ = waiter.send(Some(Ok(block.clone())));
-        }
-    }
-
-    fn fail(&self, sample: &Sample, blocks: Range<u32>, room: VecDeque<Reservation>, error: Error) {
-        room.into_iter().for_each(|room| self.cache.abandon(room));
-        for index in blocks {
-            let flight = self.flights.lock().remove(&sample.key.block(index));
-            let flight = flight.unwrap_or_default();
-            for waiter in flight.waiters {
-                let _ = waiter.send((!flight.prefetch).then(|| Err(error.clone())));
-            }
-        }
-    }
+fn out_of_memory() -> Error {
+    Error::Failed("out of memory".into())
 }
 
 fn stopping() -> Error {

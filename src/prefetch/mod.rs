@@ -33,7 +33,7 @@ use crate::{
     fetch::{Fetcher, Progress, Sample},
     pool::Pool,
     source::Kind,
-    stats::Stats,
+    stats::{LoaderStats, Stats},
 };
 use parking_lot::Mutex;
 use predictors::{Predictors, Step};
@@ -165,11 +165,14 @@ impl Prefetcher {
         let ended =
             (0..ROUND_STEPS).any(|_| match predictors.next(|depth| fetcher.has_room(depth)) {
                 Step::Fetch(turn, request) => {
+                    let mut parts = Vec::new();
                     let progress = match Sample::of(&fetcher.catalog, request.id) {
-                        Some(sample) => fetcher.prefetch(&sample, &request.want, &*predictors),
+                        Some(sample) => {
+                            fetcher.prefetch(&sample, &request.want, &*predictors, &mut parts)
+                        }
                         None => Progress::past(&request.want),
                     };
-                    predictors.advance(turn, progress);
+                    predictors.advance(turn, progress, parts);
                     false
                 }
                 Step::Again => false,
@@ -259,8 +262,13 @@ impl Prefetcher {
         drop(plan);
     }
 
-    pub fn describe_loader(&self, uid: u32, name: &str, method: &str, reason: Option<&str>) {
-        (self.predictors.lock().plans.loaders).describe(uid, name, method, reason);
+    /// Keeps what the client in `process` says of one of its loaders.
+    pub fn describe_loader(&self, loader: LoaderStats, process: Option<u32>) {
+        self.predictors
+            .lock()
+            .plans
+            .loaders
+            .describe(loader, process);
     }
 
     /// Learns what the samples in `starts` read, from the log of `reader`, a user and a thread.
@@ -298,6 +306,10 @@ impl Prefetcher {
         let (nodes, now) = (&self.fetcher.catalog.nodes, Instant::now());
         let mut predictors = self.predictors.lock();
         self.drain_inbox(&mut predictors);
+        let counts = &predictors.counts;
+        (stats.reads.planned, stats.reads.planned_misses) =
+            (counts.planned_reads, counts.planned_misses);
+        stats.floor_bytes = self.fetcher.cache.filled_bytes.get() + counts.uncacheable_bytes;
         let may_see = |uid| caller.is_operator || uid == caller.uid;
         let plans = predictors.plans.all.iter();
         stats.plans = (plans.filter(|plan| may_see(plan.label.uid)))

@@ -205,6 +205,7 @@ impl Pass {
             window_bytes: 0,
             request_bytes: REQUEST_BYTES,
             promote: false,
+            exact: None,
         };
         Some(Request { id, want })
     }

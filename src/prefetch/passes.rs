@@ -93,9 +93,11 @@ impl Passes {
     }
 
     /// The estimated total size of what the live passes go over.
-    #[allow(dead_code)]
     pub fn working_set_bytes(&self, now: Instant) -> u64 {
-        let live = self.all.iter().filter(|pass| now - pass.pace.last < LAPSE);
+        let live = self
+            .all
+            .iter()
+            .filter(|pass| now - pass.pace.last < SILENCE);
         live.map(Pass::working_set_bytes)
             .fold(0, u64::saturating_add)
     }

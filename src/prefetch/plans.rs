@@ -8,7 +8,11 @@ use super::{
     plan::{Label, Plan},
     reads::{History, LAPSE, Read},
 };
-use crate::{cache::BLOCK_BYTES, stats::LoaderStats};
+use crate::{
+    cache::BLOCK_BYTES,
+    catalog::{FileId, Nodes},
+    stats::LoaderStats,
+};
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use tokio::time::Instant;
@@ -54,7 +58,7 @@ impl Plans {
         self.last_id += 1;
         let mut plan = Plan::new(self.last_id, label, order, now);
         if let Some(old) = replaced {
-            plan.pace = old.pace;
+            (plan.pace, plan.margins) = (old.pace, old.margins);
             plan.pace.note(now);
         }
         self.all.push(plan);
@@ -78,13 +82,13 @@ impl Plans {
     }
 
     pub fn loader_stats(&self) -> impl Iterator<Item = LoaderStats> {
-        self.loaders.iter().cloned().map(|mut loader| {
+        self.loaders.stats().map(|mut loader| {
             if let Some(plan) = self
                 .all
                 .iter()
                 .find(|plan| plan.label.is(loader.uid, &loader.name))
             {
-                loader.has_plan = true;
+                (loader.has_plan, loader.running) = (true, true);
                 loader.traffic += plan.traffic();
             }
             loader
@@ -154,7 +158,7 @@ impl Plans {
             // A plan that was new or stalled catches up a little, not for all that it missed.
             let catch_up = window_bytes * plans_of_user.values().sum::<u64>();
             plan.served = plan.served.max(most_served.saturating_sub(catch_up));
-            plan.sweep.stalled = plan.is_doubted(now);
+            plan.lanes.set_stalled(plan.is_doubted(now));
         }
     }
 
@@ -164,9 +168,27 @@ impl Plans {
             .all
             .iter()
             .enumerate()
-            .filter(|(_, plan)| !plan.sweep.stalled);
+            .filter(|(_, plan)| !plan.lanes.is_stalled());
         let first = ready.min_by_key(|(_, plan)| (!plan.is_active(now), plan.served));
         first.map(|(index, _)| index)
+    }
+
+    /// The size of what the plans that are being followed go over. Plans of one directory are taken
+    /// for the same data, unless each epoch is another part of it, as a rank's is.
+    pub fn working_set_bytes(&mut self, nodes: &Nodes, now: Instant) -> u64 {
+        let mut by_root: HashMap<FileId, u64> = HashMap::default();
+        for plan in self.all.iter_mut().filter(|plan| plan.is_active(now)) {
+            let (bytes, total) = (
+                plan.epoch_bytes(nodes, now),
+                by_root.entry(plan.order.root).or_default(),
+            );
+            *total = if plan.label.rotates {
+                total.saturating_add(bytes)
+            } else {
+                bytes.max(*total)
+            };
+        }
+        by_root.into_values().fold(0, u64::saturating_add)
     }
 
     pub fn bytes(&self) -> u64 {

@@ -6,6 +6,7 @@
 use super::{
     bits::Bits,
     passes::Passes,
+    plan::Coverage,
     plans::Plans,
     reads::{History, Read, SILENCE},
     stream::{self, Streams},
@@ -14,11 +15,12 @@ use super::{
 use crate::{
     cache::{Claim, NextUse, Oracle, policy::Window},
     catalog::{Catalog, FileId},
-    fetch::{Depth, Fetcher, Progress, Want},
+    fetch::{Depth, Fetcher, Part, Progress, Want},
 };
 use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 
+const SLOW_ADAPTATION: Duration = Duration::from_millis(400);
 const WARM_REQUEST_BYTES: u64 = 4 << 20;
 
 /// Files that are to be brought to disk and kept there for now.
@@ -43,6 +45,15 @@ pub enum Step {
     Done,
 }
 
+#[derive(Default)]
+pub struct Counts {
+    /// Reads that a plan claimed, and those of them that waited for the source.
+    pub planned_reads: u64,
+    pub planned_misses: u64,
+    /// What the reads so far had to fetch because their working set does not fit.
+    pub uncacheable_bytes: u64,
+}
+
 pub struct Predictors {
     catalog: Arc<Catalog>,
     pub plans: Plans,
@@ -56,10 +67,14 @@ pub struct Predictors {
     pub recorded_bytes: u64,
     /// What plans need.
     window: Window,
+    window_adapted_at: Instant,
     /// What plans and streams have in this round.
     window_bytes: u64,
     planned_read_waited: bool,
     wasted_bytes: u64,
+    /// The share of the working set that the cache cannot hold.
+    uncacheable_share: f64,
+    pub counts: Counts,
     now: Instant,
     pub last_read: Instant,
     last_tick: Instant,
@@ -79,9 +94,12 @@ impl Predictors {
             cache_bytes: ram_bytes + disk_bytes,
             recorded_bytes: 0,
             window,
+            window_adapted_at: now,
             window_bytes: window.least,
             planned_read_waited: false,
             wasted_bytes: 0,
+            uncacheable_share: 0.0,
+            counts: Counts::default(),
             now,
             last_read: now,
             last_tick: now,
@@ -96,15 +114,14 @@ impl Predictors {
             .history
             .last_of(read.thread)
             .is_none_or(|last| last.file != read.file);
-        let (mut due, mut range_end) = (was_silent, None);
+        let (mut due, mut coverage) = (was_silent, Coverage::Unknown);
         if self.plans.observe(read, &self.history, now) {
-            range_end = self
-                .plans
-                .all
-                .iter()
-                .find_map(|plan| plan.range_end(read.thread));
+            let coverages = self.plans.all.iter().map(|plan| plan.coverage(read));
+            coverage = coverages.max().unwrap_or(coverage);
             self.passes.excuse(read.thread);
             self.planned_read_waited |= read.waits_for_source;
+            self.counts.planned_reads += u64::from(!read.bytes.is_empty());
+            self.counts.planned_misses += u64::from(read.waits_for_source);
         } else {
             let cache = (self.cache_bytes, self.wasted_bytes);
             let pass = self
@@ -112,8 +129,14 @@ impl Predictors {
                 .observe(read, starts_file, &self.catalog.nodes, cache, now);
             due |= pass.is_some_and(|pass| pass.is_guessing(now) && !pass.is_walked);
         }
-        due |= self.streams.observe(read, range_end, now);
+        due |= match coverage {
+            Coverage::Unknown => self.streams.observe(read, None, now),
+            Coverage::Until(end) => self.streams.observe(read, Some(end), now),
+            Coverage::All => false,
+        };
         self.history.record(read, now);
+        self.counts.uncacheable_bytes +=
+            ((read.bytes.end - read.bytes.start) as f64 * self.uncacheable_share) as u64;
         due || self.plans.all.iter().any(|plan| plan.can_go_on())
     }
 
@@ -124,14 +147,22 @@ impl Predictors {
             return false;
         }
         (self.last_tick, self.wasted_bytes) = (now, fetcher.cache.wasted_bytes());
-        self.window.adapt(
-            std::mem::take(&mut self.planned_read_waited),
-            fetcher.link_is_full(),
-        );
+        // RAM that staging gives back is filled with whole blocks, of which a range needs only a part.
+        let is_costly = self.plans.all.iter().any(|plan| plan.holds_parts());
+        if !is_costly || now - self.window_adapted_at >= SLOW_ADAPTATION {
+            let waited = std::mem::take(&mut self.planned_read_waited);
+            self.window.adapt(waited, fetcher.link_is_full());
+            self.window_adapted_at = now;
+        }
         self.history.forget_silent(now);
         self.plans.drop_lapsed(now);
         self.passes.drop_lapsed(now);
         self.streams.drop_lapsed(now);
+        let planned = self.plans.working_set_bytes(&self.catalog.nodes, now);
+        self.uncacheable_share = match planned.saturating_add(self.passes.working_set_bytes(now)) {
+            0 => 0.0,
+            bytes => bytes.saturating_sub(self.cache_bytes) as f64 / bytes as f64,
+        };
         for plan in &mut self.plans.all {
             plan.measure_speed(elapsed);
         }
@@ -206,6 +237,7 @@ impl Predictors {
                     window_bytes: 0,
                     request_bytes: WARM_REQUEST_BYTES.min(self.window.most / 8),
                     promote: false,
+                    exact: None,
                 };
                 Request { id, want }
             });
@@ -226,7 +258,7 @@ impl Predictors {
         }
     }
 
-    pub fn advance(&mut self, turn: Turn, progress: Progress) {
+    pub fn advance(&mut self, turn: Turn, progress: Progress, parts: Vec<Arc<Part>>) {
         match turn {
             Turn::Stream(turn) => {
                 self.streams.advance(&turn, progress);
@@ -240,7 +272,7 @@ impl Predictors {
                     plan.count_read_ahead(file, progress.fetched_bytes);
                 }
             }
-            Turn::Plan(index) => self.plans.all[index].advance(progress),
+            Turn::Plan(index) => self.plans.all[index].advance(progress, parts),
             Turn::WarmUp(index) => drop(self.warm_ups[index].sweep.advance(progress)),
             Turn::Pass(index) => self.passes.all[index].advance(progress),
         }

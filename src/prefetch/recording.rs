@@ -190,6 +190,16 @@ impl Recorder {
                 || self.drop_oldest_log(now),
             "the mount records {MAX_LOGS} threads at most"
         );
+        let reads = VecDeque::new();
+        let log = self.logs.entry((uid, thread));
+        log.or_insert(Log {
+            reads,
+            reported_at: now,
+        })
+        .reported_at = now;
+        if starts.is_empty() {
+            return Ok(());
+        }
         let key = (uid, name);
         if !self.recordings.contains_key(&key) {
             let own = self.recordings.keys().filter(|other| other.0 == uid);
@@ -199,12 +209,9 @@ impl Recorder {
             );
         }
         let has_space = self.make_space(&key, now);
-        let reads = VecDeque::new();
-        let log = self.logs.entry((uid, thread)).or_insert(Log {
-            reads,
-            reported_at: now,
-        });
-        log.reported_at = now;
+        let Some(log) = self.logs.get_mut(&(uid, thread)) else {
+            return Ok(());
+        };
         let recording = self.recordings.entry(key).or_insert(Recording {
             places: BTreeMap::new(),
             repeat_balance: 0,

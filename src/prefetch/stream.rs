@@ -252,6 +252,7 @@ impl Streams {
             request_bytes: (state.window_bytes(share) / 8)
                 .clamp(2 * BLOCK_BYTES, MAX_REQUEST_BYTES),
             promote,
+            exact: None,
         };
         Some((turn, Request { id, want }))
     }

@@ -38,6 +38,12 @@ pub fn receive(socket: BorrowedFd, buffer: &mut [u8]) -> io::Result<(usize, Vec<
     }
 }
 
+/// A descriptor that becomes readable when this process ends, whatever it executes first.
+pub fn own_pidfd() -> io::Result<OwnedFd> {
+    use rustix::process::{PidfdFlags, getpid, pidfd_open};
+    Ok(pidfd_open(getpid(), PidfdFlags::empty())?)
+}
+
 /// Has the child start with no signal blocked, whatever its parent blocks.
 pub fn unblock_signals(command: &mut Command) -> &mut Command {
     // SAFETY: setting the signal mask is async-signal-safe and allocates nothing.

@@ -39,6 +39,8 @@ pub(super) struct Known {
 /// One reading of some blocks.
 struct Pass {
     digests: Digests,
+    /// The sum of the digests of the pages that were served of those blocks.
+    sum_of_pages: u64,
     /// The bytes of those blocks that a reader waits for.
     wanted: Vec<u8>,
     /// Whether the file still had the expected version after each block.
@@ -108,7 +110,13 @@ impl File<'_> {
             let blocks = blocks_of(wanted.start.min(visible)..wanted.end.min(visible));
             if !is_settled && is_known(&digests, &blocks) && wanted.start < visible {
                 let pass = self
-                    .pass(blocks.clone().collect(), &blocks, visible, &now)
+                    .pass(
+                        blocks.clone().collect(),
+                        &blocks,
+                        visible,
+                        &now,
+                        &Served::default(),
+                    )
                     .await?;
                 if agrees(&pass.digests, &digests) {
                     known.digests = digests;
@@ -130,18 +138,24 @@ impl File<'_> {
             }
             let blocks = blocks_of(wanted.start.min(size)..wanted.end.min(size));
             let mut all = served.blocks.clone();
+            all.extend(served.pages.keys());
             if !is_settled {
                 let batch = next_batch(&digests, &served, &blocks, blocks_of(0..size).end);
-                digests.append(&mut self.pass(batch, &(0..0), size, &now).await?.digests);
+                digests.append(
+                    &mut self
+                        .pass(batch, &(0..0), size, &now, &served)
+                        .await?
+                        .digests,
+                );
                 all.extend(digests.keys());
-                all.sort_unstable();
-                all.dedup();
             }
+            all.sort_unstable();
+            all.dedup();
             let started = Instant::now();
-            let pass = self.pass(all, &blocks, size, &now).await?;
+            let pass = self.pass(all, &blocks, size, &now, &served).await?;
             known.last_pass = started.elapsed();
             let again = served.blocks.iter().map(|index| pass.digests[index]);
-            if again.fold(0, u64::wrapping_add) != served.sum {
+            if again.fold(pass.sum_of_pages, u64::wrapping_add) != served.sum {
                 known.refused = (is_settled && pass.is_unchanged).then_some(now.version);
                 return Err(Error::Changed);
             }
@@ -202,6 +216,7 @@ impl File<'_> {
         wanted: &Range<u32>,
         size: u64,
         expected: &Attrs,
+        served: &Served,
     ) -> Result<Pass> {
         let runs = blocks
             .chunk_by(|a, b| a + 1 == *b)
@@ -214,20 +229,26 @@ impl File<'_> {
             let digests = parts
                 .clone()
                 .map(|(index, part)| (index, digest(index, part)));
+            let pages = parts
+                .clone()
+                .map(|(index, part)| served.sum_of_pages(index, part));
             let kept = parts.filter(|(index, _)| wanted.contains(index));
             Ok::<_, Error>(Pass {
                 digests: digests.collect(),
+                sum_of_pages: pages.fold(0, u64::wrapping_add),
                 wanted: kept.map(|(_, part)| part).collect::<Vec<_>>().concat(),
                 is_unchanged: (&attrs.version, attrs.size) == (&expected.version, expected.size),
             })
         });
         let whole = Pass {
             digests: Digests::new(),
+            sum_of_pages: 0,
             wanted: Vec::new(),
             is_unchanged: true,
         };
         let join = |mut whole: Pass, mut part: Pass| {
             whole.digests.extend(part.digests);
+            whole.sum_of_pages = whole.sum_of_pages.wrapping_add(part.sum_of_pages);
             whole.wanted.append(&mut part.wanted);
             whole.is_unchanged &= part.is_unchanged;
             std::future::ready(Ok(whole))

@@ -3,6 +3,7 @@
 //! Whatever can be answered from the cache is answered on the caller's thread. All else comes back
 //! as a future, so that a slow source holds up nobody but those who wait for it.
 
+mod counters;
 mod follow;
 mod names;
 mod opening;
@@ -70,7 +71,7 @@ pub struct Vfs {
     pub prefetcher: Arc<Prefetcher>,
     pub options: Options,
     fetcher: Arc<Fetcher>,
-    reads: read::Counters,
+    reads: counters::Counters,
     /// Inodes that the kernel holds, of those that this process gave it.
     held: AtomicU64,
     opening: opening::Opening,
@@ -129,7 +130,7 @@ impl Vfs {
             cache,
             prefetcher,
             options,
-            reads: read::Counters::default(),
+            reads: counters::Counters::default(),
             held: AtomicU64::new(0),
             opening: opening::Opening::default(),
             followed: Mutex::default(),
@@ -236,11 +237,12 @@ impl Vfs {
         let mut stats = Stats {
             pid: std::process::id(),
             source: self.catalog.source.stats(),
-            reads: self.reads.stats(),
+            reads: self.reads.stats(caller.uid),
             prefetch: PrefetchStats {
                 bytes: self.fetcher.prefetched_bytes.get(),
                 late_bytes: self.fetcher.late_bytes.get(),
-                ..prefetch
+                used_bytes: prefetch.used_bytes + self.fetcher.parts.used_bytes.get(),
+                wasted_bytes: prefetch.wasted_bytes + self.fetcher.parts.wasted_bytes.get(),
             },
             ram,
             disk,

@@ -2,17 +2,15 @@
 //!
 //! A read returns all the bytes that the file has in its range, of one version, or an error.
 
-use super::Vfs;
+use super::{Vfs, counters::Waiting};
 use crate::{
     cache::{BLOCK_BYTES, Block, blocks_of, bytes_of},
     catalog::{Binding, FileId, KEEPS_CHANGING, Nodes, Requester},
-    fetch::{Sample, Tier},
+    fetch::{Demand, Piece, Sample, Staged, Tier},
     prefetch::Read,
     source::{Error, Result},
-    stats::{Counter, ReadStats},
 };
-use futures_util::{FutureExt, future::BoxFuture};
-use parking_lot::Mutex;
+use futures_util::{FutureExt, TryFutureExt, future::BoxFuture};
 use std::{ops::Range, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
@@ -25,19 +23,20 @@ pub(super) const LARGE_BYTES: u64 = 4 << 20;
 /// over this many, by file, which is enough for plans to follow them.
 const UNSEEN_THREADS: u32 = 32;
 
-/// Bytes of a file, in the blocks that hold them.
+/// Bytes of a file, in the pieces that hold them.
 #[derive(Default)]
 pub struct Data {
-    blocks: Vec<Block>,
+    pieces: Vec<Piece>,
     bytes: Range<u64>,
-    /// Instead of blocks, for a file that is changing.
+    /// Instead of pieces, for a file that is changing.
     uncached: Vec<u8>,
 }
 
 impl Data {
-    fn cached(blocks: Vec<Block>, bytes: Range<u64>) -> Self {
+    fn cached(mut pieces: Vec<Piece>, bytes: Range<u64>) -> Self {
+        pieces.sort_unstable_by_key(|piece| piece.start);
         Self {
-            blocks,
+            pieces,
             bytes,
             ..Self::default()
         }
@@ -51,10 +50,9 @@ impl Data {
     }
 
     pub fn slices(&self) -> impl Iterator<Item = &[u8]> {
-        let starts = blocks_of(self.bytes.clone()).map(|index| u64::from(index) * BLOCK_BYTES);
-        let cached = self.blocks.iter().zip(starts).map(|(block, start)| {
+        let cached = self.pieces.iter().map(|Piece { start, block }| {
             let end = block.len().min((self.bytes.end - start) as usize);
-            &block[self.bytes.start.saturating_sub(start) as usize..end]
+            &block[self.bytes.start.saturating_sub(*start) as usize..end]
         });
         cached.chain(Some(&self.uncached[..]).filter(|bytes| !bytes.is_empty()))
     }
@@ -75,75 +73,9 @@ impl Outcome {
     }
 }
 
-#[derive(Default)]
-pub(super) struct Counters {
-    /// Reads and bytes, from RAM, from disk and from the source.
-    served: [(Counter, Counter); 3],
-    waited_micros: Counter,
-    /// How many reads of each file wait for the source.
-    waiting: Mutex<foldhash::HashMap<FileId, u64>>,
-    errors: Counter,
-}
-
-impl Counters {
-    fn count(&self, tier: Option<Tier>, bytes: &Range<u64>) {
-        let (reads, total) = &self.served[tier.map_or(2, |tier| tier as usize)];
-        reads.add(1);
-        total.add(bytes.end - bytes.start);
-    }
-
-    pub fn is_waiting(&self, id: FileId) -> bool {
-        self.waiting.lock().contains_key(&id)
-    }
-
-    pub fn stats(&self) -> ReadStats {
-        let [ram, disk, source] = &self.served;
-        ReadStats {
-            ram_hits: ram.0.get(),
-            disk_hits: disk.0.get(),
-            misses: source.0.get(),
-            ram_bytes: ram.1.get(),
-            disk_bytes: disk.1.get(),
-            miss_bytes: source.1.get(),
-            waited_seconds: self.waited_micros.get() as f64 / 1e6,
-            waiting: self.waiting.lock().values().sum(),
-            errors: self.errors.get(),
-        }
-    }
-}
-
-/// Counts a read as waiting for the source, until it is answered or its reader is killed.
-struct Waiting<'a> {
-    counters: &'a Counters,
-    id: FileId,
-    start: Instant,
-}
-
-impl<'a> Waiting<'a> {
-    fn since(counters: &'a Counters, id: FileId, start: Instant) -> Self {
-        *counters.waiting.lock().entry(id).or_default() += 1;
-        Self {
-            counters,
-            id,
-            start,
-        }
-    }
-}
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        let mut waiting = self.counters.waiting.lock();
-        match waiting.get_mut(&self.id) {
-            Some(count) if *count > 1 => *count -= 1,
-            _ => drop(waiting.remove(&self.id)),
-        }
-        let waited = self.start.elapsed().as_micros() as u64;
-        self.counters.waited_micros.add(waited);
-    }
-}
-
 impl Vfs {
     pub fn read(self: &Arc<Self>, id: FileId, offset: u64, len: u32, reader: Requester) -> Outcome {
+        self.reads.count_for(reader.uid);
         self.read_version(id, offset..offset.saturating_add(len.into()), reader, 1)
     }
 
@@ -181,18 +113,28 @@ impl Vfs {
         });
         let blocks: Vec<Option<Block>> = cached.collect();
         let mut read = self.describe(id, bytes.clone(), size, reader.thread);
-        if blocks.iter().all(Option::is_some)
-            && self.mark_served(&sample, &bytes, blocks.iter().flatten())
-        {
-            self.reads.count(Some(slowest), &bytes);
-            let blocks = blocks.into_iter().flatten().collect();
-            // Before the reply, or the reader's next read could overtake this one.
-            self.prefetcher.note(read, reader.uid);
-            return Outcome::Now(Data::cached(blocks, bytes));
+        let first = blocks_of(bytes.clone()).start;
+        let missing = (first..).zip(&blocks).filter(|(_, block)| block.is_none());
+        let is_cached = missing.clone().next().is_none();
+        let staged = (!is_cached).then(|| {
+            self.fetcher
+                .staged(&sample, &bytes, missing.map(|(index, _)| index))
+        });
+        let staged = staged.flatten();
+        let at_hand = match &staged {
+            Some(staged) => staged.pieces(),
+            None => is_cached.then(Vec::new),
+        };
+        if let Some(mut pieces) = at_hand {
+            pieces.extend(as_pieces(first, blocks.iter().cloned()));
+            if self.mark_served(&sample, &pieces) {
+                self.reads.count(Some(slowest), &bytes);
+                // Before the reply, or the reader's next read could overtake this one.
+                self.prefetcher.note(read, reader.uid);
+                return Outcome::Now(Data::cached(pieces, bytes));
+            }
         }
-        let demand = self
-            .fetcher
-            .demand(&sample, blocks_of(bytes.clone()).start, blocks);
+        let demand = self.demand(&sample, first, blocks, staged);
         (read.fetched_bytes, read.waits_for_source) =
             (demand.fetched_bytes, demand.waits_for_source);
         self.prefetcher.note(read, reader.uid);
@@ -202,13 +144,13 @@ impl Vfs {
             let waiting = demand
                 .waits_for_source
                 .then(|| Waiting::since(&vfs.reads, id, start));
-            let blocks = demand.blocks.await;
+            let pieces = demand.blocks.await;
             let tier = waiting.is_none().then_some(Tier::Disk);
             drop(waiting);
-            match blocks {
-                Ok(blocks) if vfs.mark_served(&sample, &bytes, blocks.iter()) => {
+            match pieces {
+                Ok(pieces) if vfs.mark_served(&sample, &pieces) => {
                     vfs.reads.count(tier, &bytes);
-                    Ok(Data::cached(blocks, bytes))
+                    Ok(Data::cached(pieces, bytes))
                 }
                 Ok(_) | Err(Error::NotFound | Error::Changed) => {
                     let again = vfs.read_changed(id, wanted, reader, version, sample.binding);
@@ -218,6 +160,37 @@ impl Vfs {
             }
         };
         Outcome::Later(later.boxed())
+    }
+
+    /// Waits for whichever of `blocks` is None: for its `staged` parts if there are any, and for
+    /// the whole block if there are none or their prefetch fails.
+    fn demand(
+        &self,
+        sample: &Sample,
+        first: u32,
+        blocks: Vec<Option<Block>>,
+        staged: Option<Staged>,
+    ) -> Demand<BoxFuture<'static, Result<Vec<Piece>>>> {
+        let whole =
+            move |blocks: Vec<Block>| as_pieces(first, blocks.into_iter().map(Some)).collect();
+        let Some(staged) = staged else {
+            let demand = self.fetcher.demand(sample, first, blocks);
+            return demand.map(|blocks| blocks.map_ok(whole).boxed());
+        };
+        let (fetcher, sample) = (self.fetcher.clone(), sample.clone());
+        staged.wait().map(|parts| {
+            let pieces = async move {
+                match parts.await? {
+                    Some(parts) => Ok(as_pieces(first, blocks).chain(parts).collect()),
+                    None => fetcher
+                        .demand(&sample, first, blocks)
+                        .blocks
+                        .await
+                        .map(whole),
+                }
+            };
+            pieces.boxed()
+        })
     }
 
     /// Reads a file whose version in `failed` the source does not have, or cannot be trusted to keep.
@@ -288,32 +261,32 @@ impl Vfs {
         }
         let cached = self.fetcher.cached(sample, total - 1, true);
         let last = vec![cached.map(|(block, _)| block)];
-        let demand = self.fetcher.demand(sample, total - 1, last);
+        let demand = self.demand(sample, total - 1, last, None);
         let (vfs, sample) = (self.clone(), sample.clone());
         self.runtime.spawn(async move {
-            if let Ok(blocks) = demand.blocks.await {
-                vfs.mark_served(&sample, &(visible - 1..visible), blocks.iter());
+            if let Ok(pieces) = demand.blocks.await {
+                vfs.mark_served(&sample, &pieces);
             }
         });
     }
 
-    /// Notes that the `blocks` that hold `bytes` are about to be served. False if the file has
-    /// moved to another version meanwhile.
-    fn mark_served<'a>(
-        &self,
-        sample: &Sample,
-        bytes: &Range<u64>,
-        blocks: impl Iterator<Item = &'a Block>,
-    ) -> bool {
+    /// Notes that `pieces` are about to be served. False if the file has moved to another version
+    /// meanwhile.
+    fn mark_served(&self, sample: &Sample, pieces: &[Piece]) -> bool {
         let (nodes, visible) = (&self.catalog.nodes, sample.visible_bytes);
+        let (id, binding, total) = (sample.id, sample.binding, blocks_of(0..visible).end);
         if self.catalog.source.backend().directory().is_none() {
-            return nodes.mark_served(sample.id, sample.binding);
+            return nodes.mark_served(id, binding);
         }
-        let blocks = blocks_of(bytes.clone()).zip(blocks).map(|(index, block)| {
+        pieces.iter().all(|Piece { start, block }| {
+            let index = (start / BLOCK_BYTES) as u32;
+            if block.len() < sample.block_len(index) as usize {
+                return nodes.record_served_pages(id, binding, total, *start, block);
+            }
             let seen = bytes_of(index..index + 1, visible);
-            (index, &block[..(seen.end - seen.start) as usize])
-        });
-        nodes.record_served(sample.id, sample.binding, blocks_of(0..visible).end, blocks)
+            let block = &block[..(seen.end - seen.start) as usize];
+            nodes.record_served(id, binding, total, [(index, block)].into_iter())
+        })
     }
 
     fn note_failure(&self, id: FileId, error: Error) -> Error {
@@ -344,6 +317,20 @@ impl Vfs {
             waits_for_source: false,
         }
     }
+}
+
+/// The blocks from number `first` on that are not None.
+fn as_pieces(
+    first: u32,
+    blocks: impl IntoIterator<Item = Option<Block>>,
+) -> impl Iterator<Item = Piece> {
+    (first..).zip(blocks).filter_map(|(index, block)| {
+        let start = u64::from(index) * BLOCK_BYTES;
+        Some(Piece {
+            start,
+            block: block?,
+        })
+    })
 }
 
 fn failed(why: &str) -> Outcome {

@@ -24,6 +24,7 @@ mod overlay;
 mod packaging;
 mod pins;
 mod processes;
+mod ranges;
 mod rights;
 mod shutdown;
 mod snapshots;

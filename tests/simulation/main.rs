@@ -6,5 +6,6 @@ mod formats;
 mod guessing;
 mod planning;
 mod power_cuts;
+mod ranges;
 mod streams;
 mod world;

@@ -311,3 +311,40 @@ async fn a_miss_does_not_queue_behind_a_plan() {
         .await;
     assert!(miss.seconds < 0.075, "{miss:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn readers_that_drift_apart_each_get_their_own_batches_in_time() {
+    for (workers, batch, pause_ms) in [(4, 32, 90), (3, 8, 16), (8, 1, 5)] {
+        let world = World::new(
+            Store::new(4000, SAMPLE_BYTES),
+            32 * MIB,
+            187 * MIB,
+            Arc::default(),
+        );
+        let orders = orders(&world, 3);
+        plan_all(&world, &orders[..1]).await;
+        world.epoch(&orders[0], JOB).await;
+        plan_all(&world, &orders[1..]).await;
+        let (world, orders) = (&world, &orders);
+        let work = |worker: usize| async move {
+            for (epoch, order) in orders[1..].iter().enumerate() {
+                for batch in order.chunks(batch).skip(worker).step_by(workers) {
+                    for &sample in batch {
+                        world
+                            .read(sample, 0..SAMPLE_BYTES, 200 + worker as u32)
+                            .await;
+                    }
+                    // One worker falls behind in the first epoch, and has to catch up in the second.
+                    if (worker, epoch) == (0, 0) {
+                        sleep(Duration::from_millis(pause_ms)).await;
+                    }
+                }
+            }
+        };
+        let both = world.measure(join_all((0..workers).map(work))).await;
+        assert!(
+            world.speed(&both, 1.0) > 0.9 && both.fetched < 1.08,
+            "{workers} workers"
+        );
+    }
+}

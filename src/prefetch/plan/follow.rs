@@ -3,15 +3,16 @@
 //! Readers are found by their reads being in step with the order, not by where they were last. So a
 //! plan follows a resumed job or an early break, and is not moved by another job's reads of its files.
 
-use super::Plan;
+use super::{Plan, margins::MAX_MARGIN};
 use crate::{
-    cache::{PAGE_BYTES, bytes_of},
+    cache::bytes_of,
     prefetch::{
-        reads::{History, MAX_THREADS, Read, SILENCE},
-        sweep::{Item, Sweep},
+        Item,
+        order::FEW,
+        reads::{History, MAX_THREADS, Read, SILENCE, Spot},
     },
 };
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 use tokio::time::Instant;
 
 /// A read is in step if its thread's last read, or anyone's recent read, is this few entries before.
@@ -23,6 +24,10 @@ const SURELY_FOLLOWS: u8 = 5;
 const MAX_SCORE: u8 = 8;
 /// How far past the readers a read is believed without being sure of its thread.
 pub(super) const REACH: u32 = 8192;
+/// Ranges that explain a read to within this many pages of the best are equally likely.
+const SLACK_PAGES: u32 = 2;
+/// A thread that moves on by more entries than this has leapt.
+const MAX_STEP: u32 = 256;
 const MIN_REACH: u32 = 64;
 /// Workers start at different times, so at first the earliest one says nothing of what was skipped.
 const START_UP: Duration = Duration::from_millis(200);
@@ -32,6 +37,12 @@ pub(super) struct Reader {
     /// The entry that it is reading, and the last one that it read in step.
     pub current: Option<u32>,
     position: Option<u32>,
+    /// The pages that the kernel has asked for since `current` was reached.
+    asked: Range<u32>,
+    /// The entries before `current`, the latest first.
+    previous: [Option<u32>; 2],
+    /// The last entry that seemed to be in step, whether or not that was believed.
+    last_match: Option<u32>,
     at: Instant,
 }
 
@@ -42,20 +53,21 @@ impl Plan {
         if self.readers.len() >= MAX_THREADS {
             self.readers.clear();
         }
-        if let Some(reader) = self.readers.get_mut(&read.thread)
-            && let Some(current) = reader.current
-            && self.order.items[current as usize].covers(&spot)
-        {
+        if let Some(reader) = self.readers.get(&read.thread) {
             let follows = reader.score >= FOLLOWS;
-            self.touch(current, read, now);
-            return follows;
+            if let Some(current) = reader.current.filter(|&at| self.is_for(at, &spot)) {
+                self.touch(current, read, now);
+                return follows;
+            }
+            // The kernel's last read past a range may be overtaken by those for the next ones.
+            let is_late =
+                |&at: &u32| !self.order.items[at as usize].is_whole() && self.is_for(at, &spot);
+            if reader.previous.iter().flatten().any(is_late) {
+                return follows;
+            }
         }
-        let mut candidates = self.order.positions(&spot, self.low);
         let epoch = self.order.epoch(self.order.epoch_of(self.low));
-        if epoch.start < self.low {
-            let behind = self.order.positions(&spot, epoch.start);
-            candidates.extend(behind.first().filter(|&&at| at < self.low));
-        }
+        let candidates = self.candidates(&spot);
         if candidates.is_empty() {
             return false;
         }
@@ -70,6 +82,9 @@ impl Plan {
             score: self.score,
             current: None,
             position: None,
+            asked: 0..0,
+            previous: [None; 2],
+            last_match: None,
             at: now,
         });
         let in_step = in_step.min_by_key(|&at| match reader.position {
@@ -91,13 +106,27 @@ impl Plan {
             reader.position = None;
             return false;
         }
-        match in_step {
+        // A leap is believed only at the next read if a chance match would drop what is staged, and
+        // among byte ranges, of which each read overlaps several.
+        let is_believed = |&at: &u32| {
+            let is_just_before = |last: u32| last < at && at - last <= MAX_STEP;
+            let is_harmless = at >= self.low && !self.lanes.are_split();
+            (is_harmless && self.order.items[at as usize].is_whole())
+                || [reader.position, reader.last_match]
+                    .into_iter()
+                    .flatten()
+                    .any(is_just_before)
+        };
+        let believed = in_step.filter(is_believed);
+        reader.last_match = in_step.or(reader.last_match);
+        match believed {
             Some(at) if is_sure || near.contains(&at) => {
-                reader.position = Some(at);
+                let from = reader.position.replace(at);
                 if at < self.low {
                     self.rewind(at);
                 }
                 self.high = self.high.max(at + 1);
+                self.advance_lane(from, at);
                 self.followed_since.get_or_insert(now);
                 self.touch(at, read, now);
             }
@@ -113,10 +142,57 @@ impl Plan {
         true
     }
 
-    /// Where the byte range that `thread` is reading ends, if it is reading one.
-    pub fn range_end(&self, thread: u32) -> Option<u64> {
-        let item = self.order.items[self.readers.get(&thread)?.current? as usize];
-        (!item.is_whole()).then(|| u64::from(item.end) * PAGE_BYTES)
+    /// The first few entries from `low` on that a read may be for, and then one that the readers
+    /// have passed in this epoch. Of byte ranges, only those that explain the most of it count: a
+    /// read also overlaps the neighbours of its own range.
+    fn candidates(&self, spot: &Spot) -> Vec<u32> {
+        let epoch_start = self.order.epoch(self.order.epoch_of(self.low)).start;
+        let explained = |at: u32| {
+            let item = self.margins.around(self.order.items[at as usize]);
+            item.end
+                .min(spot.pages.end)
+                .saturating_sub(item.first.max(spot.pages.start))
+        };
+        let ranges = self.order.range_positions(spot, epoch_start);
+        let ranges: Vec<_> = ranges.map(|at| (at, explained(at))).collect();
+        let best = ranges
+            .iter()
+            .map(|range| range.1)
+            .max()
+            .filter(|_| self.margins.are_known());
+        let ranges = ranges
+            .iter()
+            .filter(|range| range.1 + SLACK_PAGES >= best.unwrap_or(0));
+        let behind = self.order.whole_positions(spot.file, epoch_start).next();
+        let mut all: Vec<_> = (ranges.map(|range| range.0))
+            .chain(behind.filter(|&at| at < self.low))
+            .chain(self.order.whole_positions(spot.file, self.low))
+            .collect();
+        all.sort_unstable();
+        let (behind, ahead) = all.split_at(all.partition_point(|&at| at < self.low));
+        ahead
+            .iter()
+            .take(FEW)
+            .chain(behind.first())
+            .copied()
+            .collect()
+    }
+
+    /// Whether a read by the thread that is at the entry `current` is still for that entry. The
+    /// kernel reads past a byte range, into others that the thread is not about to read.
+    fn is_for(&self, current: u32, spot: &Spot) -> bool {
+        let item = self.order.items[current as usize];
+        if item.is_whole() {
+            return item.covers(spot);
+        }
+        let next = self.order.items[current as usize + 1..]
+            .iter()
+            .take(OWN_STEP);
+        let is_next = || next.clone().any(|next| next.covers(spot));
+        let expected = self.margins.around(item);
+        (item.file == spot.file && spot.pages.is_empty())
+            || (expected.covers(spot) && spot.pages.end <= expected.end)
+            || (MAX_MARGIN.around(item).covers(spot) && !is_next())
     }
 
     /// Notes a read that no plan has claimed. It may be the first of a new reader.
@@ -128,7 +204,7 @@ impl Plan {
     }
 
     fn touch_nearby(&mut self, read: &Read, now: Instant) -> bool {
-        let positions = self.order.positions(&read.spot(), self.low);
+        let positions = self.candidates(&read.spot());
         // The same file in a later epoch is only meant once this one is all but over.
         let epoch = self.order.epoch(
             self.order.epoch_of(
@@ -137,9 +213,14 @@ impl Plan {
             ),
         );
         let reach = epoch.end.min(self.high.saturating_add(REACH));
+        let own = self
+            .readers
+            .get(&read.thread)
+            .and_then(|reader| reader.position);
         let unread = positions
             .into_iter()
-            .find(|&at| at < reach && !self.done.contains(at));
+            .filter(|&at| (self.low..reach).contains(&at) && !self.done.contains(at))
+            .min_by_key(|&at| own.is_some_and(|own| at < own));
         unread.inspect(|&at| self.touch(at, read, now)).is_some()
     }
 
@@ -149,20 +230,76 @@ impl Plan {
         if !self.is_doubted(now) {
             self.pace.note(now);
         }
-        let left = self.readers.get_mut(&read.thread).and_then(|reader| {
+        if let Some(reader) = self.readers.get_mut(&read.thread) {
             reader.at = now;
-            reader.current.replace(at).filter(|&before| before != at)
-        });
-        let is_used_up = self.holds.get(&at).is_some_and(|hold| {
-            let held = bytes_of(hold.end_block - 1..hold.end_block, read.file_bytes);
-            match self.order.items[at as usize].is_whole() {
-                true => !read.bytes.is_empty() && read.bytes.end >= held.end,
-                false => read.bytes.end > held.start,
+            let pages = read.spot().pages;
+            if reader.current != Some(at) {
+                self.move_reader(read.thread, at, pages);
+            } else if !pages.is_empty() {
+                reader.asked = reader.asked.start.min(pages.start)..reader.asked.end.max(pages.end);
             }
-        });
-        for at in left.into_iter().chain(is_used_up.then_some(at)) {
-            self.held_bytes -= self.holds.remove(&at).map_or(0, |hold| hold.bytes);
         }
+        let item = self.order.items[at as usize];
+        let is_used_up = self.holds.get(&at).is_some_and(|hold| {
+            let held = bytes_of(0..hold.end_block, read.file_bytes);
+            let wanted = self.margins.around(item).bytes(read.file_bytes);
+            !read.bytes.is_empty() && read.bytes.end >= held.end.min(wanted.end)
+        });
+        if is_used_up {
+            self.release(at);
+        }
+    }
+
+    /// Moves a thread to the entry `at`, of which it has asked for `pages`, and learns from the last.
+    fn move_reader(&mut self, thread: u32, at: u32, pages: Range<u32>) {
+        let Some(reader) = self.readers.get_mut(&thread) else {
+            return;
+        };
+        let asked = std::mem::replace(&mut reader.asked, pages);
+        let Some(left) = reader.current.replace(at) else {
+            return;
+        };
+        let item = self.order.items[left as usize];
+        // Among neighbours, what the kernel reads past a range is the next ones.
+        let is_alone = !self
+            .order
+            .items
+            .get(left as usize + 1)
+            .is_some_and(|next| next.touches(&item));
+        if !item.is_whole() && is_alone && self.margins.observe(item, asked) {
+            self.lanes.repeat_from(self.low);
+        }
+        // A range keeps its parts a little longer, for reads that have been overtaken.
+        let [before, oldest] = reader.previous;
+        reader.previous = [Some(left), before];
+        let done = [
+            oldest.filter(|&oldest| oldest != at),
+            item.is_whole().then_some(left),
+        ];
+        for done in done.into_iter().flatten() {
+            self.release(done);
+        }
+    }
+
+    /// Moves the lane of the entry `at` there, and lets go of what its reader has passed over.
+    fn advance_lane(&mut self, from: Option<u32>, at: u32) {
+        let offset = self.order.offset_in_epoch(at);
+        if let Some(from) = from.filter(|&from| from < at && at - from <= offset) {
+            self.lanes
+                .see_step(offset - (at - from), offset, self.followers);
+        }
+        let lane = self.lane_of(at);
+        let passed = self
+            .holds
+            .range(self.lanes.front_of(lane).min(at)..at)
+            .map(|(&at, _)| at);
+        let passed: Vec<_> = passed
+            .filter(|&at| {
+                self.lanes.are_split() && self.lane_of(at) == lane && !self.done.contains(at)
+            })
+            .collect();
+        passed.into_iter().for_each(|at| self.release(at));
+        self.lanes.see_read(at, offset);
     }
 
     /// The first `position` entries have been read.
@@ -180,25 +317,30 @@ impl Plan {
         while let Some(hold) = self.holds.first_entry().filter(|hold| *hold.key() < low) {
             self.held_bytes -= hold.remove().bytes;
         }
-        if self.sweep.item < low {
-            self.sweep = Sweep::at(low);
-        }
+        self.lanes.skip_to(low);
     }
 
     fn rewind(&mut self, to: u32) {
+        // A read that was taken for one of the next few entries is no reason to start over.
+        if self.low - to <= OWN_STEP as u32 && !self.order.items[to as usize].is_whole() {
+            self.low = to;
+            return;
+        }
         if self.done.contains(to) {
             self.done.truncate(to);
             self.high = to;
         }
         (self.low, self.confirmed_to) = (to, to);
         self.holds.clear();
-        (self.held_bytes, self.sweep) = (0, Sweep::at(to));
+        self.held_bytes = 0;
+        self.lanes.join_at(to);
     }
 
     /// Gives up the entries that every reader has passed.
     pub fn settle(&mut self, now: Instant) {
         self.readers.retain(|_, reader| now - reader.at < SILENCE);
         let positions = || self.readers.values().filter_map(|reader| reader.position);
+        self.followers = positions().count() as u32;
         // Not the highest ever, which one chance match would leave too high for good.
         self.high = positions()
             .max()
@@ -206,6 +348,9 @@ impl Plan {
         match positions().min() {
             Some(slowest) if self.followed_since.is_some_and(|at| now - at >= START_UP) => {
                 self.skip_to(slowest);
+                let positions = self.readers.values().filter_map(|reader| reader.position);
+                let readers = positions.map(|at| (at, self.order.offset_in_epoch(at)));
+                self.lanes.rearrange(self.low, readers);
             }
             Some(_) => {}
             None => {

@@ -1,22 +1,29 @@
 //! One plan: how far ahead of its readers it has fetched, and what it holds for them.
 
+mod fetch;
 mod follow;
+mod lanes;
+mod margins;
+mod report;
 
 use super::{
+    Item,
     bits::Bits,
     order::Order,
-    reads::{Pace, Read, SILENCE, Spot},
-    sweep::{Confirming, Request, Sweep},
+    reads::{Pace, SILENCE, Spot},
+    sweep::Confirming,
 };
 use crate::{
-    cache::{BLOCK_BYTES, Claim, NextUse, bytes_of, pages_of},
+    cache::{NextUse, bytes_of, pages_of},
     catalog::{Catalog, FileId, Nodes},
-    fetch::{Progress, Want},
-    stats::{PlanStats, Traffic},
+    fetch::Part,
+    stats::Counter,
 };
 use foldhash::HashMap;
 use follow::{REACH, Reader};
-use std::{collections::BTreeMap, time::Duration};
+use lanes::Lanes;
+use margins::{Margin, Margins};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 const DOUBTED_BELOW: f32 = 0.15;
@@ -24,7 +31,6 @@ const DOUBTED_BELOW: f32 = 0.15;
 const IDLE: Duration = Duration::from_secs(5);
 const PAUSED: Duration = Duration::from_millis(100);
 const MIN_CONFIRM_AHEAD: u32 = 256;
-const MAX_REQUEST_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Label {
@@ -42,10 +48,23 @@ impl Label {
     }
 }
 
-/// Blocks of an entry that wait in the window.
+/// How much of the entry that a thread is reading its plan fetches, from least to most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Coverage {
+    /// It is a whole file, or no entry.
+    Unknown,
+    /// It is a long range. Read-ahead may fetch it up to this offset.
+    Until(u64),
+    All,
+}
+
+/// What an entry keeps in staging RAM until it has been read.
+#[derive(Default)]
 struct Hold {
+    /// Of the whole blocks before `end_block`, which eviction spares.
     bytes: u64,
     end_block: u32,
+    parts: Vec<Arc<Part>>,
 }
 
 pub struct Plan {
@@ -53,7 +72,8 @@ pub struct Plan {
     pub label: Label,
     pub order: Order,
     pub pace: Pace,
-    pub sweep: Sweep,
+    pub lanes: Lanes,
+    pub margins: Margins,
     /// Bytes fetched, each times `weight`. The least served plan goes first.
     pub served: u64,
     pub weight: u64,
@@ -64,8 +84,14 @@ pub struct Plan {
     high: u32,
     done: Bits,
     holds: BTreeMap<u32, Hold>,
+    /// The bytes of the blocks in `holds`, and of the parts that were made for it.
     held_bytes: u64,
+    part_bytes: Arc<Counter>,
+    /// The byte range and its neighbours that `next` has just asked for.
+    requesting: Option<Item>,
     readers: HashMap<u32, Reader>,
+    /// How many of the readers were in step when the round began.
+    followers: u32,
     /// Of all threads together. A new thread starts with it.
     score: u8,
     followed_since: Option<Instant>,
@@ -76,6 +102,8 @@ pub struct Plan {
     speed: (u32, f32),
     /// For each epoch.
     fetched_bytes: Vec<u64>,
+    /// The size of the current epoch, and when it was estimated.
+    epoch_bytes: Option<(u64, Instant)>,
     reads: u64,
     waited_reads: u64,
 }
@@ -88,7 +116,8 @@ impl Plan {
             fetched_bytes: vec![0; order.epoch_ends.len().max(1)],
             order,
             pace: Pace::new(now),
-            sweep: Sweep::default(),
+            lanes: Lanes::default(),
+            margins: Margins::default(),
             served: 0,
             weight: 1,
             share: 0,
@@ -97,13 +126,17 @@ impl Plan {
             done: Bits::default(),
             holds: BTreeMap::new(),
             held_bytes: 0,
+            part_bytes: Arc::default(),
+            requesting: None,
             readers: HashMap::default(),
+            followers: 0,
             score: 0,
             followed_since: None,
             surely_followed: None,
             match_share: 0.5,
             confirmed_to: 0,
             speed: (0, 0.0),
+            epoch_bytes: None,
             reads: 0,
             waited_reads: 0,
         }
@@ -116,11 +149,12 @@ impl Plan {
     /// The page cache may have hidden the last few reads.
     pub fn is_finished(&self) -> bool {
         let len = self.order.full_len();
-        self.high + (len / 100).min(64) >= len
+        let slack = (len / 100).min(64);
+        self.high + slack >= len && self.lanes.all_are_near(len - slack)
     }
 
     pub fn has_more_to_fetch(&self) -> bool {
-        self.sweep.item < self.order.full_len()
+        self.lanes.reached() < self.order.full_len()
     }
 
     pub fn is_active(&self, now: Instant) -> bool {
@@ -136,24 +170,40 @@ impl Plan {
     /// paused while another plan's have not.
     pub fn make_way(&mut self, for_another: bool, now: Instant) {
         let must = self.is_doubted(now) || (for_another && now - self.pace.last > PAUSED);
-        while self.held_bytes > self.share
+        while self.staged_bytes() > self.share
             && must
             && let Some((at, hold)) = self.holds.pop_last()
         {
             self.held_bytes -= hold.bytes;
-            self.sweep = Sweep::at(at);
+            self.lanes.repeat_from(at);
         }
     }
 
     pub fn holds_window(&self) -> bool {
-        self.held_bytes > 0
+        !self.holds.is_empty()
+    }
+
+    pub fn holds_parts(&self) -> bool {
+        self.part_bytes.get() > 0
+    }
+
+    fn staged_bytes(&self) -> u64 {
+        self.held_bytes + self.part_bytes.get()
+    }
+
+    fn lane_of(&self, at: u32) -> usize {
+        self.lanes.lane_of(self.order.offset_in_epoch(at))
+    }
+
+    fn release(&mut self, at: u32) {
+        self.held_bytes -= self.holds.remove(&at).map_or(0, |hold| hold.bytes);
     }
 
     /// Whether enough of the window is free again to be worth a round.
     pub fn can_go_on(&self) -> bool {
-        self.sweep.stalled
+        self.lanes.is_stalled()
             && self.has_more_to_fetch()
-            && self.held_bytes < self.share - self.share / 16
+            && self.staged_bytes() < self.share - self.share / 16
     }
 
     pub fn measure_speed(&mut self, elapsed: Duration) {
@@ -187,72 +237,18 @@ impl Plan {
         }
     }
 
-    pub fn next(&mut self, nodes: &Nodes, confirming: &mut Confirming) -> Option<Request> {
-        let wanted = |at| (!self.done.contains(at)).then(|| self.order.items[at as usize]);
-        let (id, blocks) = self
-            .sweep
-            .next(self.order.len(), wanted, nodes, confirming)?;
-        let want = Want {
-            blocks,
-            claim: Claim::Ahead,
-            window_bytes: self.share.saturating_sub(self.held_bytes),
-            request_bytes: (self.share / 4).clamp(BLOCK_BYTES, MAX_REQUEST_BYTES),
-            promote: false,
-        };
-        Some(Request { id, want })
-    }
-
-    pub fn advance(&mut self, progress: Progress) {
-        let at = self.sweep.item;
-        let end_block = self.sweep.advance(progress);
-        self.fetched_bytes[self.order.epoch_of(at)] += progress.fetched_bytes;
-        self.served += progress.fetched_bytes * self.weight;
-        if progress.held_bytes > 0 {
-            self.held_bytes += progress.held_bytes;
-            let hold = self.holds.entry(at).or_insert(Hold {
-                bytes: 0,
-                end_block,
-            });
-            (hold.bytes, hold.end_block) = (hold.bytes + progress.held_bytes, end_block);
-            // Other workers wait for the files after a large one. Read-ahead fetches its rest.
-            if self.sweep.item == at && hold.bytes >= self.share / 4 {
-                self.sweep.skip();
-            }
-        }
-    }
-
-    /// Counts what read-ahead fetched of a file, if a reader of this plan is in it.
-    pub fn count_read_ahead(&mut self, file: FileId, bytes: u64) {
-        let mut current = self.readers.values().filter_map(|reader| reader.current);
-        if let Some(at) = current.find(|&at| self.order.items[at as usize].file == file) {
-            self.fetched_bytes[self.order.epoch_of(at)] += bytes;
-        }
-    }
-
-    /// Counts a read that it has claimed.
-    pub fn count(&mut self, read: &Read) {
-        self.reads += u64::from(!read.bytes.is_empty());
-        self.waited_reads += u64::from(read.waits_for_source);
-    }
-
-    pub fn traffic(&self) -> Traffic {
-        Traffic {
-            reads: self.reads,
-            waited_reads: self.waited_reads,
-            fetched_bytes: self.fetched_bytes.iter().sum(),
-        }
-    }
-
     pub fn next_use(&self, file: FileId, block: u32, nodes: &Nodes, now: Instant) -> NextUse {
+        // A block is wanted by the ranges in whose margins it lies.
+        let Margin { before, after } = self.margins.widest;
         let pages = pages_of(bytes_of(block..block + 1, u64::MAX));
+        let pages = pages.start.saturating_sub(after)..pages.end.saturating_add(before);
         let spot = &Spot { file, pages };
-        let ahead = self.order.positions(spot, self.low);
         let is_held = |at| {
             self.holds
-                .get(at)
+                .get(&at)
                 .is_some_and(|hold| block < hold.end_block)
         };
-        if ahead.iter().any(is_held) {
+        if self.order.whole_positions(file, self.low).any(is_held) {
             return NextUse::Soon;
         }
         if self.is_doubted(now) || (self.is_finished() && !self.pace.is_expected_back(now)) {
@@ -261,63 +257,13 @@ impl Plan {
         let epoch = self.order.epoch(self.order.epoch_of(self.low));
         // Any block may turn out to be in the part that is still being looked up. And a rank gains
         // nothing by trading one random part of its dataset for another.
-        let belongs = !ahead.is_empty()
-            || !self.is_resolved()
+        let belongs = !self.is_resolved()
             || (self.label.rotates && nodes.is_within(spot.file, self.order.root))
-            || !self.order.positions(spot, epoch.start).is_empty();
+            || self.order.covering(spot, epoch.start).next().is_some();
         if belongs {
             NextUse::ThisEpoch
         } else {
             NextUse::Unknown
-        }
-    }
-
-    pub fn stats(&self, nodes: &Nodes, cache_bytes: u64, now: Instant) -> PlanStats {
-        let position = self.high.max(self.low);
-        let epoch = self.order.epoch_of(position.saturating_sub(1));
-        let entries = self.order.epoch(epoch);
-        let sizes = self.order.sample(entries.clone()).filter_map(|item| {
-            let Some(file) = Some(item.file).filter(|&file| file != FileId::NONE) else {
-                return Some(0);
-            };
-            let size = nodes.attrs(nodes.latest(file))?.size;
-            let bytes = bytes_of(item.blocks(size), size);
-            Some(bytes.end.saturating_sub(bytes.start))
-        });
-        let (count, sum) = sizes.fold((0.0, 0.0), |(count, sum), size| {
-            (count + 1.0, sum + size as f64)
-        });
-        let epoch_bytes = (sum / f64::max(count, 1.0) * entries.len() as f64) as u64;
-        let state = match self.followed_since {
-            _ if self.is_finished() => "finished",
-            _ if self.is_doubted(now) => "not followed",
-            Some(_) => "followed",
-            None => "waiting",
-        };
-        PlanStats {
-            name: self
-                .label
-                .name
-                .clone()
-                .unwrap_or_else(|| format!("#{}", self.id)),
-            uid: self.label.uid,
-            epoch: epoch as u64 + 1,
-            epochs: self.order.epoch_ends.len() as u64,
-            position: position.saturating_sub(entries.start).into(),
-            length: entries.len() as u64,
-            ahead: self.sweep.item.saturating_sub(position).into(),
-            missing: self.label.missing,
-            examples: self.label.examples.clone(),
-            resolved: self.is_resolved(),
-            // Before any read, the estimate is only a guess.
-            match_share: if self.high == 0 {
-                0.0
-            } else {
-                self.match_share.into()
-            },
-            fetched_bytes: self.fetched_bytes[epoch],
-            floor_bytes: epoch_bytes.saturating_sub(cache_bytes),
-            state: state.into(),
         }
     }
 }
