@@ -19,7 +19,7 @@ import signal
 import stat
 import sys
 from contextlib import suppress
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 # The fork is stuck, perhaps on a thread that did not come with it, if a message takes this long.
 _PATIENCE_SECONDS = 60
@@ -185,15 +185,17 @@ class Region(NamedTuple):
     path: str
 
 
-def regions() -> list[Region]:
-    """The maps of this process that are of files or of shared memory."""
+def regions(containing: Iterable[str]) -> list[Region]:
+    """The maps of files or of shared memory whose lines have one of these texts."""
     with open("/proc/self/maps", "rb") as maps:
-        lines = [line.split(None, 5) for line in os.fsdecode(maps.read()).split("\n")]
+        every = os.fsdecode(maps.read()).split("\n")
+    wanted = {line for text in containing for line in every if text in line}
+    lines = [line.split(None, 5) for line in wanted]
     found = []
     for span, access, offset, _, _, path in (line for line in lines if len(line) == 6):
         start, _, end = span.partition("-")
         found.append(Region(int(start, 16), int(end, 16), access, int(offset, 16), path))
-    return found
+    return sorted(found)
 
 
 def _seal(pipes: tuple[int, int], keeps_files: bool) -> None:
@@ -209,7 +211,7 @@ def _seal(pipes: tuple[int, int], keeps_files: bool) -> None:
             os.dup2(null, descriptor)
     # The job's own streams may be locked by a thread that did not come with the fork.
     sys.stdout = sys.stderr = io.TextIOWrapper(io.FileIO(null, "w"), errors="replace")
-    for start, end, access, _, _ in regions():
+    for start, end, access, _, _ in regions([" rw-s ", " rwxs "]):
         if access.startswith("rw") and access.endswith("s"):
             _libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.PROT_READ)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import marshal
 import signal
+import struct
 import sys
 import time
 import weakref
@@ -23,7 +24,11 @@ from ._records import Entry
 _MAX_REMEMBERED_BYTES = 256 << 20
 _MAX_REMEMBERED_INDICES = 16_000_000
 _CHECKED_INDICES = 16
-_LENGTH_BITS = 28
+_FIRST_CHECKS = 2
+_SESSIONS_BETWEEN_CHECKS = 8
+# This version of `marshal` has no references, so packed entries can be joined into one list.
+_MARSHAL_VERSION = 2
+_LIST = struct.Struct("<cI")
 _IDLE_SECONDS = 600
 _GRACE_SECONDS = 1
 _MAX_SILENT_SECONDS = 60
@@ -48,18 +53,22 @@ class Memory:
 
     def forget_entries(self) -> None:
         self._count = 0
-        self._packed = bytearray()
-        self._spans = array("Q")
+        self._packed = bytearray(marshal.dumps(None))
+        # Where the entry of each index lies in `_packed`. At first that is the None.
+        self._starts, self._ends = array("I"), array("I")
 
     @property
     def is_due(self) -> bool:
-        """A dataset may change between epochs, so even a known one is checked, ever more rarely."""
-        return self.sessions & (self.sessions - 1) == 0
+        """A dataset may change between epochs, so even a known one is checked now and then."""
+        return self.sessions <= _FIRST_CHECKS or self.sessions % _SESSIONS_BETWEEN_CHECKS == 0
+
+    @property
+    def is_complete(self) -> bool:
+        return 0 < self.size == self._count and not self.has_changed
 
     @property
     def needs_fork(self) -> bool:
-        is_complete = 0 < self.size == self._count
-        return self.failure is None and (self.is_due or self.has_changed or not is_complete)
+        return self.failure is None and (self.is_due or not self.is_complete)
 
     @property
     def unforeseen(self) -> Sequence[Any]:
@@ -76,26 +85,28 @@ class Memory:
 
     def recall(self, keys: list[Any]) -> list[Any]:
         """The entry of each key, or None where that is not known."""
-        spans, packed, size = self._spans, self._packed, len(self._spans)
-        entries = []
-        for key in keys:
-            span = spans[key] if type(key) is int and 0 <= key < size else 0
-            start = span >> _LENGTH_BITS
-            end = start + span - (start << _LENGTH_BITS)
-            entries.append(marshal.loads(packed[start:end]) if span else None)
+        starts, ends, packed = self._starts, self._ends, self._packed
+        if not self._are_indices(keys):
+            return [None] * len(keys)
+        parts = [packed[starts[key] : ends[key]] for key in keys]
+        entries: list[Any] = marshal.loads(_LIST.pack(b"[", len(keys)) + b"".join(parts))
         return entries
 
     def remember(self, keys: list[Any], entries: list[Any]) -> None:
-        if not self._spans and self.size <= _MAX_REMEMBERED_INDICES:
-            self._spans = array("Q", [0]) * self.size
-        spans, packed = self._spans, self._packed
-        if len(packed) < _MAX_REMEMBERED_BYTES:
+        if not self._starts and self.size <= _MAX_REMEMBERED_INDICES:
+            self._starts = array("I", [0]) * self.size
+            self._ends = array("I", [len(self._packed)]) * self.size
+        starts, ends, packed = self._starts, self._ends, self._packed
+        if len(packed) < _MAX_REMEMBERED_BYTES and self._are_indices(keys):
             for key, entry in zip(keys, entries):
-                if type(key) is int and 0 <= key < len(spans) and not spans[key]:
-                    data = marshal.dumps(entry)
-                    spans[key] = len(packed) << _LENGTH_BITS | len(data)
-                    packed += data
+                if not starts[key]:
+                    starts[key] = len(packed)
+                    packed += marshal.dumps(entry, _MARSHAL_VERSION)
+                    ends[key] = len(packed)
                     self._count += 1
+
+    def _are_indices(self, keys: list[Any]) -> bool:
+        return set(map(type, keys)) == {int} and min(keys) >= 0 and max(keys) < len(self._starts)
 
 
 class Learner:
@@ -136,7 +147,7 @@ class Session:
         return lambda keys: self._locate(number, memory, keys)
 
     def start(self) -> bool:
-        """Forks if there is anything to learn, and says whether it did."""
+        """Forks if there is anything to learn or check, and says whether answers will be slow."""
         subjects, self._subjects = self._subjects, []
         if any(memory.needs_fork for _, memory in subjects):
             self._unchecked = set(range(len(subjects)))
@@ -144,7 +155,7 @@ class Session:
                 self._fork = _forked.Fork(lambda pipe: _serve(subjects, pipe), keeps_files=True)
             except OSError as error:
                 _notice.say_once("cannot fork for a dry run", error)
-        return self._fork is not None
+        return any(memory.needs_fork and not memory.is_complete for _, memory in subjects)
 
     def interrupt(self) -> None:
         """Ends any wait soon. The grace lets a loader with very short epochs still learn."""
@@ -177,9 +188,9 @@ class Session:
                 memory.has_changed = True
                 memory.forget_entries()
                 entries = [None] * len(keys)
-        missing = [key for key, entry in zip(keys, entries) if entry is None]
-        if not missing:
+        if None not in entries:
             return entries
+        missing = [key for key, entry in zip(keys, entries) if entry is None]
         if memory.recipe is None:
             self._unchecked.discard(number)
             memory.recipe = self._ask(_STUDY, number, missing)

@@ -31,7 +31,7 @@ class _Part:
         self.used: set[str] = set()  # the mounts that it has been seen to read
 
     def points(self, visible: list[str]) -> list[str]:
-        """The mounts on which to record it. Where none is known, all are tried, ever more rarely."""
+        """The mounts on which to record it. Where none is known, all are tried now and then."""
         memory, named = self.memory, self.identity.points
         if not memory.needs_recording:
             return []
@@ -46,6 +46,7 @@ class Knowledge:
         self.learner = Learner()
         self.parts: dict[Address, _Part] = {}
         self.ranged: set[tuple[str, str]] = set()
+        self.has_entries = False  # whether any have been looked at for ranges
         self._visible: list[str] = []
         self._takes_records: dict[str, bool] = {}
         self._settings: SharedValue | None = None
@@ -61,6 +62,9 @@ class Knowledge:
                 self.part(address, leaf)
             else:
                 self.parts.pop(address, None)
+        is_settled = self.has_entries and not self.ranged
+        if is_settled and not any(it.memory.needs_recording for it in self.parts.values()):
+            return None
         if self._settings is None:
             self._settings = SharedValue()
         self.publish()
@@ -171,6 +175,7 @@ class Lookup:
             if not is_surveyed and (found := [it for it in entries if it is not None]):
                 is_surveyed = True
                 self._survey(found[:_SURVEYED_ENTRIES])
+                self._knowledge.has_entries = True
             return entries
 
         return surveying

@@ -18,7 +18,7 @@ from bisect import bisect_right, insort
 from typing import Any, NamedTuple, Sequence, Tuple
 
 from . import _faults, _forked, _seccomp
-from ._mounts import Mounts
+from ._mounts import Mounts, visible
 from ._records import suffix
 from ._seccomp import AT_FDCWD, MMAP, OPEN, OPENAT, PREAD, READ, call
 from ._shared import unnamed_file
@@ -75,7 +75,7 @@ class Watcher:
         self._mounts, self._cwd = Mounts(), os.getcwd()
         self._directories: dict[str, bool] = {}
         self._stand_ins: dict[bytes, bytes] = {}
-        self._maps = [region for region in _forked.regions() if self._is_ours(region.path)]
+        self._maps = [it for it in _forked.regions(visible()) if self._is_ours(it.path)]
         self._real_maps = list(self._maps)
         self._blank: set[int] = set()  # the starts of the maps that have zeros behind them
         self._addresses: dict[Range, int] = {}

@@ -127,8 +127,16 @@ def h5py() -> None:
 
 
 def zipped() -> None:
+    """It leaves the page cache once read, since a read that is answered there is not recorded."""
     opened = functools.cache(lambda: zipfile.ZipFile(ROOT / "images.zip"))
-    train(Own(lambda n: augment(Image.open(io.BytesIO(opened().read(f"{n}.jpg"))))))
+
+    def load(n: int) -> Any:
+        picture, file = opened().read(f"{n}.jpg"), opened().fp
+        assert file is not None
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return augment(Image.open(io.BytesIO(picture)))
+
+    train(Own(load))
 
 
 def megatron() -> None:

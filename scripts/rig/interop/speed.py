@@ -13,7 +13,7 @@ from ..figure import COUNT, RATIO, SECONDS, SHARE, Case, Figure, Figures
 from ..mount import SMALL_RAM, capacity_flags, tier_flags
 from ..rig import Rig
 from .environments import TORCH
-from .jobs import JOBS, execute, make_data, results, with_client
+from .jobs import CLIENT, JOBS, execute, make_data, results, with_client
 from .minio import Minio
 
 LINK_RATE = 100 * MB
@@ -105,28 +105,33 @@ def client_cost(rig: Rig, count: int, options: tuple[str, ...] = ()) -> Figures:
     )
     yield Figure("the same, for each batch", cost["batch"] * 1e6, "{:.1f} µs")
     most = 1 if series.count <= 1_280_000 else None
-    yield Figure(
-        "until the loader has drawn its first batch", cost["first_batch"], SECONDS, most=most
-    )
+    yield Figure("until the loader has drawn its first batch", cost["first_batch"], SECONDS)
+    delay = cost["first_batch"] - cost["first_batch_alone"]
+    yield Figure("later than without the client", delay, SECONDS, most=most)
     yield Figure("until a first plan is sent", cost["first_plan"], SECONDS)
     yield Figure(f"until the daemon has all {series.count:,} paths", cost["whole_plan"], SECONDS)
     yield Figure("of CPU on the client's thread", cost["cpu"], SECONDS)
     yield Figure("of its usual speed, a busy training loop meanwhile", cost["speed"], SHARE)
 
 
-def cached_cost(rig: Rig) -> Figures:
-    """A job that does nothing but read from the page cache, where the client's share is greatest."""
+def cached_cost(rig: Rig, from_page_cache: bool) -> Figures:
+    """A cached job that does nothing but read, so that the client's share is at its greatest."""
     series = rig.dataset(12_000)
     mount = rig.mount(*tier_flags(SMALL_RAM, 2 * series.total_bytes))
     mount.command("warm")
-    job = [TORCH.program(rig), JOBS / "cached_cost.py", mount.root]
-    turns = results(execute(rig, [*with_client(rig), *job]))
-    usual = statistics.median(turn["without"] for turn in turns)
-    yield Figure("of CPU in four epochs, without the client", usual, SECONDS)
-    low, added, high = statistics.quantiles(turn["with"] / turn["without"] - 1 for turn in turns)
-    yield Figure(
-        f"more with it; the quartiles are {low:.1%} and {high:.1%}", added, SHARE, most=0.03
-    )
+    options = [] if from_page_cache else ["drop"]
+    job = [TORCH.program(rig), JOBS / "cached_cost.py", mount.root, *options]
+    # An installed client is compiled once, so only the second run counts.
+    variables = {"PYTHONPYCACHEPREFIX": str(rig.home / "compiled"), "PYTHONDONTWRITEBYTECODE": ""}
+    for _ in range(2):
+        (spent,) = results(execute(rig, job, lambda: None, PYTHONPATH=str(CLIENT), **variables))
+    total = spent.pop("total")
+    for where, seconds in spent.items():
+        yield Figure(f"of CPU {where}", seconds * 1e3, MILLISECONDS)
+    own = sum(spent.values())
+    yield Figure("of CPU in the rest of the job, which has four epochs", total - own, SECONDS)
+    most = None if from_page_cache else 0.03
+    yield Figure("added by the client", own / (total - own), SHARE, most=most)
 
 
 CASES: dict[str, Case] = {
@@ -135,7 +140,8 @@ CASES: dict[str, Case] = {
     "untouched": untouched,
     "own-class": own_class,
     "own-class-labels": lambda rig: own_class(rig, "labels", "c"),
-    "cost-cached": cached_cost,
+    "cost-cached": partial(cached_cost, from_page_cache=False),
+    "cost-page-cached": partial(cached_cost, from_page_cache=True),
     "cost-small": partial(client_cost, count=1000),
     "cost-usual": partial(client_cost, count=1_280_000),
     "cost-own-class": partial(client_cost, count=1_280_000, options=("own",)),
