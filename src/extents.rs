@@ -37,6 +37,10 @@ impl Extents {
         extents
     }
 
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
     pub fn free_bytes(&self) -> u64 {
         self.free_bytes
     }

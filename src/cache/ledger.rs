@@ -27,6 +27,13 @@ use std::{
 pub const ENTRY_BYTES: u64 = size_of::<Entry>() as u64 + 16;
 /// What sharing a block in RAM adds.
 const RAM_COPY_BYTES: u64 = 64;
+/// Blocks up to this size would leave at least half of a page unused.
+pub const MAX_PACKED_BYTES: u32 = 2048;
+
+/// What a packed block of `len` bytes takes of the heap.
+pub fn packed_size(len: u32) -> u64 {
+    u64::from(len).next_multiple_of(16) + 16
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Home {
@@ -36,11 +43,19 @@ pub enum Home {
     /// In RAM only until that is needed for something else.
     Window,
     Ram,
+    /// On the heap, where a tiny block takes only its own size. It is paid for as the index is.
+    Packed,
     /// In RAM, and on its way to `offset`.
     Writing,
     Disk,
     /// A pinned block that was lost. The entry keeps the pin until it is fetched again.
     Lost,
+}
+
+impl Home {
+    pub fn is_only_in_ram(self) -> bool {
+        matches!(self, Self::Window | Self::Ram | Self::Packed)
+    }
 }
 
 #[derive(Default)]
@@ -115,9 +130,14 @@ pub struct Ledger {
     next_slot: u32,
     /// Changes to the index that are still to be written, in order.
     pub slot_changes: Vec<(u32, Option<Record>)>,
-    /// These two count blocks that are still being fetched as well.
+    /// These three count blocks that are still being fetched as well.
     pub ram_resident_bytes: u64,
+    pub packed_bytes: u64,
     pub writing_bytes: u64,
+    /// An estimate of the arena's free bytes that lie in holes too small to use.
+    pub fragmented_bytes: u64,
+    /// Blocks on disk that are small enough to be packed.
+    pub tiny_on_disk: u64,
     ram_copies: u64,
     pub pinned_bytes: u64,
     pub wasted_bytes: u64,
@@ -140,7 +160,10 @@ impl Ledger {
             next_slot: 1,
             slot_changes: Vec::new(),
             ram_resident_bytes: 0,
+            packed_bytes: 0,
             writing_bytes: 0,
+            fragmented_bytes: 0,
+            tiny_on_disk: 0,
             ram_copies: 0,
             pinned_bytes: 0,
             wasted_bytes: 0,
@@ -176,6 +199,7 @@ impl Ledger {
             let entry = &mut self.entries[number as usize];
             (entry.checksum, entry.offset) = (record.checksum, record.offset);
             (entry.home, entry.slot, entry.pinned) = (Home::Disk, slot, record.pinned);
+            self.tiny_on_disk += u64::from(record.len <= MAX_PACKED_BYTES);
             self.pinned_bytes += if record.pinned {
                 padded(record.len.into())
             } else {
@@ -208,7 +232,9 @@ impl Ledger {
     }
 
     pub fn overhead_bytes(&self) -> u64 {
-        self.entries.len() as u64 * ENTRY_BYTES + self.ram_copies * RAM_COPY_BYTES
+        self.entries.len() as u64 * ENTRY_BYTES
+            + self.ram_copies * RAM_COPY_BYTES
+            + self.packed_bytes
     }
 
     pub fn find(&self, key: &BlockKey) -> Option<u32> {
@@ -245,9 +271,12 @@ impl Ledger {
     /// writing a block frees that room, since the write may still land there.
     pub fn set_home(&mut self, number: u32, home: Home) {
         let entry = &mut self.entries[number as usize];
+        let tiny = u64::from(entry.len <= MAX_PACKED_BYTES);
         match std::mem::replace(&mut entry.home, home) {
             Home::Ram => self.ram_resident_bytes -= padded(entry.len.into()),
+            Home::Packed => self.packed_bytes -= packed_size(entry.len),
             Home::Disk => {
+                self.tiny_on_disk -= tiny;
                 self.disk.free(entry.offset, entry.len.into());
                 self.free_slots.push(entry.slot);
                 self.slot_changes.push((entry.slot, None));
@@ -255,6 +284,7 @@ impl Ledger {
             _ => {}
         }
         if home == Home::Disk {
+            self.tiny_on_disk += tiny;
             self.give_slot(number);
         }
         self.enqueue(number);

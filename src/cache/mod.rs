@@ -193,7 +193,7 @@ impl Cache {
         if room == Room::Window && !may_pass {
             return None;
         }
-        let (buffer, room) = match ledger.find_buffer(len, oracle) {
+        let (buffer, room) = match ledger.find_buffer(len, claim, oracle) {
             Some(buffer) => (buffer, Some(room)),
             None => {
                 ledger.free_room(room, len);
@@ -236,11 +236,20 @@ impl Cache {
         entry.unread.store(prefetched, Relaxed);
         let has_home = !matches!(entry.home, Home::Lost | Home::Window);
         ledger.entries[number as usize].len = len;
-        ledger.set_ram(number, Some(block.clone()));
+        let is_packed = match has_home {
+            true => ledger.entries[number as usize].home == Home::Packed,
+            false => room == Room::Packed,
+        };
+        let copy = match is_packed {
+            true => Arc::new(Buffer::packed(&block)),
+            false => block.clone(),
+        };
+        ledger.set_ram(number, Some(copy));
         match room {
             _ if has_home => ledger.free_room(room, len),
             Room::Window => ledger.set_home(number, Home::Window),
             Room::Ram => ledger.set_home(number, Home::Ram),
+            Room::Packed => ledger.set_home(number, Home::Packed),
             Room::Disk(offset) => self.write_back(ledger, number, offset),
         }
         block

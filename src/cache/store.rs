@@ -130,7 +130,15 @@ impl Cache {
 
     fn write(&self, key: BlockKey, block: Block, offset: u64) {
         let (checksum, len) = (key.checksum(&block), block.len() as u32);
-        let written = self.tier.write(offset, &block);
+        let is_packed = block.is_packed();
+        let written = match is_packed {
+            true => self.scratch(len).is_some_and(|mut page| {
+                page.pages_mut().fill(0);
+                page.copy_from_slice(&block);
+                self.tier.write(offset, &page)
+            }),
+            false => self.tier.write(offset, &block),
+        };
         drop(block);
         let mut ledger = self.ledger.write();
         let waiting = ledger.find(&key).filter(|&number| {
@@ -147,6 +155,12 @@ impl Cache {
                 waiting.inspect(|&number| ledger.set_home(number, Home::Window));
                 ledger.free_room(Room::Disk(offset), len);
             }
+        }
+        // Nothing pays for a packed copy once the block has another home.
+        match waiting.filter(|_| is_packed) {
+            Some(number) if written => ledger.set_ram(number, None),
+            Some(number) => ledger.evict(number),
+            None => {}
         }
         drop(ledger);
         self.write_index();
@@ -180,8 +194,7 @@ impl Cache {
     /// Sends a block that is only in RAM to disk. False if there is no room for it there.
     pub fn persist(self: &Arc<Self>, key: &BlockKey, claim: Claim, oracle: &dyn Oracle) -> bool {
         let mut ledger = self.ledger.write();
-        let only_in_ram =
-            |&n: &u32| matches!(ledger.entries[n as usize].home, Home::Ram | Home::Window);
+        let only_in_ram = |&n: &u32| ledger.entries[n as usize].home.is_only_in_ram();
         let Some(number) = ledger.find(key).filter(only_in_ram) else {
             return true;
         };
@@ -197,7 +210,7 @@ impl Cache {
     pub fn only_in_ram(&self) -> Vec<BlockKey> {
         let mut keys = Vec::new();
         self.for_each_entry(|entry| {
-            keys.extend(matches!(entry.home, Home::Ram | Home::Window).then_some(entry.key));
+            keys.extend(entry.home.is_only_in_ram().then_some(entry.key));
         });
         keys
     }

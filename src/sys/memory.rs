@@ -73,9 +73,15 @@ pub struct Arena {
 
 /// Part of an [`Arena`], which gets it back on drop. Its first content is arbitrary.
 pub struct Buffer {
-    arena: Arc<Arena>,
-    offset: usize,
+    place: Place,
     len: usize,
+}
+
+enum Place {
+    /// At this offset.
+    Arena(Arc<Arena>, usize),
+    /// See [`Buffer::packed`].
+    Heap(Box<[u8]>),
 }
 
 impl Arena {
@@ -95,8 +101,7 @@ impl Arena {
         let offset = self.extents.lock().allocate(len.into())?;
         self.populate_beyond(offset);
         Some(Buffer {
-            arena: self.clone(),
-            offset: offset as usize,
+            place: Place::Arena(self.clone(), offset as usize),
             len: len as usize,
         })
     }
@@ -130,21 +135,49 @@ impl Arena {
 }
 
 impl Buffer {
+    /// A copy of `bytes` on the heap, which takes no whole page. It cannot be used for direct I/O,
+    /// and its owner must count it against the RAM limit.
+    pub fn packed(bytes: &[u8]) -> Self {
+        Self {
+            place: Place::Heap(bytes.into()),
+            len: bytes.len(),
+        }
+    }
+
+    pub fn is_packed(&self) -> bool {
+        matches!(self.place, Place::Heap(_))
+    }
+
     /// The buffer and its padding, for direct I/O.
     pub fn pages(&self) -> &[u8] {
-        // SAFETY: the allocator gave this range of the mapping to this buffer alone.
-        unsafe { slice::from_raw_parts(self.start(), padded(self.len as u64) as usize) }
+        let len = padded(self.len as u64) as usize;
+        match &self.place {
+            // SAFETY: the allocator gave this range of the mapping to this buffer alone.
+            Place::Arena(arena, offset) => unsafe {
+                slice::from_raw_parts(arena.mapping.start.add(*offset), len)
+            },
+            Place::Heap(bytes) => bytes,
+        }
     }
 
     pub fn pages_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `pages`, and `self` is borrowed exclusively.
-        unsafe { slice::from_raw_parts_mut(self.start(), padded(self.len as u64) as usize) }
+        let len = padded(self.len as u64) as usize;
+        match &mut self.place {
+            // SAFETY: as in `pages`, and `self` is borrowed exclusively.
+            Place::Arena(arena, offset) => unsafe {
+                slice::from_raw_parts_mut(arena.mapping.start.add(*offset), len)
+            },
+            Place::Heap(bytes) => bytes,
+        }
     }
 
     /// Gives the buffer's pages back to the system until they are next written.
     pub fn release_pages(&mut self) {
+        let Place::Arena(arena, _) = &self.place else {
+            return;
+        };
         // Otherwise the kernel would fill the hole again to make a huge page.
-        self.arena.mapping.advise(libc::MADV_NOHUGEPAGE);
+        arena.mapping.advise(libc::MADV_NOHUGEPAGE);
         let pages = self.pages_mut();
         // SAFETY: this only zeroes memory that is borrowed exclusively. Where the system's pages
         // are larger than the allocator's unit the range would be rounded up, so it is left alone.
@@ -153,10 +186,6 @@ impl Buffer {
             let whole = pages.len() / page * page;
             libc::madvise(pages.as_mut_ptr().cast(), whole, libc::MADV_DONTNEED)
         };
-    }
-
-    fn start(&self) -> *mut u8 {
-        self.arena.mapping.start.wrapping_add(self.offset)
     }
 }
 
@@ -176,8 +205,9 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let mut extents = self.arena.extents.lock();
-        extents.free(self.offset as u64, self.len as u64);
+        if let Place::Arena(arena, offset) = &self.place {
+            arena.extents.lock().free(*offset as u64, self.len as u64);
+        }
     }
 }
 
