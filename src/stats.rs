@@ -135,6 +135,7 @@ pub struct PlanStats {
 /// A pass over a subtree that was recognised without a plan.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PassStats {
+    /// The subtree, and the extension of its files if they have one, as in `/train/*.jpg`.
     pub path: String,
     pub epoch: u64,
     pub files: u64,

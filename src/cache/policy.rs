@@ -18,7 +18,7 @@ pub enum NextUse {
     Unknown,
     /// It is in a subtree that is being read, but its pass has been leaving it out.
     Overdue,
-    /// Its pass reads only a part of each file. See [`NextUse::given`].
+    /// Its pass does not read all that was prefetched for it. See [`NextUse::given`].
     IfRead,
     /// It has been read in this epoch, and its pass is looking for a block to swap.
     NextEpoch,
@@ -31,7 +31,7 @@ pub enum NextUse {
 }
 
 impl NextUse {
-    /// Settles `IfRead`: read-ahead that went past the part of a file that is read has no use.
+    /// Settles `IfRead`: a block that was prefetched gives way until it has been read.
     pub fn given(self, is_unread: bool) -> Self {
         match self {
             Self::IfRead if is_unread => Self::Overdue,
@@ -180,7 +180,7 @@ impl Window {
 
     /// Grows while readers wait beside a link with room, and shrinks while the link is full.
     pub fn adapt(&mut self, readers_waited: bool, link_is_full: bool) {
-        self.stream_bytes -= self.stream_bytes.div_ceil(256);
+        self.stream_bytes -= self.stream_bytes.div_ceil(48);
         self.bytes = match (link_is_full, readers_waited) {
             (true, _) => self.bytes - self.bytes / 16,
             (false, true) => self.bytes + self.bytes / 8,

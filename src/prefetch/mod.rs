@@ -8,7 +8,6 @@ mod item;
 mod keep;
 mod loaders;
 mod order;
-mod pass;
 mod passes;
 mod pins;
 mod plan;
@@ -54,8 +53,6 @@ const GUESS_TICK: Duration = Duration::from_millis(3);
 const IDLE_TICK: Duration = Duration::from_secs(5);
 /// Steps taken before the predictors' lock is let go.
 const ROUND_STEPS: usize = 128;
-/// A pass lists this many files, and this many more for each that it has read.
-const WALK_ALLOWANCE: (u64, u64) = (200_000, 2_000);
 
 pub struct Prefetcher {
     pub fetcher: Arc<Fetcher>,
@@ -181,15 +178,8 @@ impl Prefetcher {
         for id in predictors.confirming.new.drain(..) {
             tokio::spawn(self.clone().confirm(id));
         }
-        for pass in predictors
-            .passes
-            .all
-            .iter_mut()
-            .filter(|pass| pass.is_guessing(now))
-        {
-            if !std::mem::replace(&mut pass.is_walked, true) {
-                tokio::spawn(self.clone().walk(pass.root));
-            }
+        for (pass, root) in predictors.passes.start_walks(now) {
+            tokio::spawn(self.clone().walk(pass, root));
         }
         fetcher.cache.plan_bytes.store(predictors.bytes(), Relaxed);
         let pause = match predictors.is_busy() {
@@ -215,7 +205,7 @@ impl Prefetcher {
     }
 
     /// Lists the subtree of a pass, no faster than its reads warrant and only while they go on.
-    async fn walk(self: Arc<Self>, root: FileId) {
+    async fn walk(self: Arc<Self>, pass: u64, root: FileId) {
         let (catalog, this) = (&self.fetcher.catalog, &self);
         let visit = |children: Vec<FileId>| async move {
             let nodes = &catalog.nodes;
@@ -224,11 +214,9 @@ impl Prefetcher {
                 .filter(|&id| nodes.kind(id) == Kind::File);
             let mut files: Vec<_> = files.map(|id| nodes.origin(id)).collect();
             loop {
-                let Some(goes_on) = this.predictors.lock().passes.by_root(root).map(|pass| {
-                    pass.files.append(&mut files);
-                    let allowed = WALK_ALLOWANCE.0 + WALK_ALLOWANCE.1 * pass.files_read;
-                    pass.is_guessing(Instant::now()) && pass.files.len() as u64 <= allowed
-                }) else {
+                let (files, now) = (std::mem::take(&mut files), Instant::now());
+                let goes_on = (this.predictors.lock().passes).add_listed(pass, &files, nodes, now);
+                let Some(goes_on) = goes_on else {
                     return Ok(false);
                 };
                 if goes_on {
@@ -239,9 +227,7 @@ impl Prefetcher {
             }
         };
         let walked = catalog.walk(root, LONG_AGO, |_| true, visit).await;
-        if let Some(pass) = self.predictors.lock().passes.by_root(root) {
-            pass.all_listed = walked.is_ok();
-        }
+        self.predictors.lock().passes.end_walk(pass, walked.is_ok());
     }
 
     /// False if `uid` has no plan of that name.
@@ -320,7 +306,8 @@ impl Prefetcher {
             .loader_stats()
             .filter(|it| may_see(it.uid))
             .collect();
-        let passes = predictors.passes.all.iter().filter(|_| caller.is_operator);
-        stats.passes = passes.map(|pass| pass.stats(nodes, now)).collect();
+        if caller.is_operator {
+            stats.passes = predictors.passes.stats(nodes, now);
+        }
     }
 }

@@ -35,7 +35,7 @@ pub enum Turn {
     Stream(stream::Turn),
     Plan(usize),
     WarmUp(usize),
-    Pass(usize),
+    Pass,
 }
 
 pub enum Step {
@@ -115,24 +115,27 @@ impl Predictors {
             .last_of(read.thread)
             .is_none_or(|last| last.file != read.file);
         let (mut due, mut coverage) = (was_silent, Coverage::Unknown);
+        let mut record_end = None;
         if self.plans.observe(read, &self.history, now) {
             let coverages = self.plans.all.iter().map(|plan| plan.coverage(read));
             coverage = coverages.max().unwrap_or(coverage);
-            self.passes.excuse(read.thread);
+            self.passes.excuse(read, &self.catalog.nodes);
             self.planned_read_waited |= read.waits_for_source;
             self.counts.planned_reads += u64::from(!read.bytes.is_empty());
             self.counts.planned_misses += u64::from(read.waits_for_source);
         } else {
             let cache = (self.cache_bytes, self.wasted_bytes);
-            let pass = self
+            let observed = self
                 .passes
                 .observe(read, starts_file, &self.catalog.nodes, cache, now);
-            due |= pass.is_some_and(|pass| pass.is_guessing(now) && !pass.is_walked);
+            due |= observed.is_due;
+            record_end = observed.record_end;
         }
-        due |= match coverage {
-            Coverage::Unknown => self.streams.observe(read, None, now),
-            Coverage::Until(end) => self.streams.observe(read, Some(end), now),
-            Coverage::All => false,
+        due |= match (coverage, record_end) {
+            (Coverage::Unknown, None) => self.streams.observe(read, None, now),
+            (Coverage::Unknown, Some(end)) => self.streams.observe_record(read, end, now),
+            (Coverage::Until(end), _) => self.streams.observe(read, Some(end), now),
+            (Coverage::All, _) => false,
         };
         self.history.record(read, now);
         self.counts.uncacheable_bytes +=
@@ -156,7 +159,7 @@ impl Predictors {
         }
         self.history.forget_silent(now);
         self.plans.drop_lapsed(now);
-        self.passes.drop_lapsed(now);
+        self.passes.tick(self.wasted_bytes, now);
         self.streams.drop_lapsed(now);
         let planned = self.plans.working_set_bytes(&self.catalog.nodes, now);
         self.uncacheable_share = match planned.saturating_add(self.passes.working_set_bytes(now)) {
@@ -166,27 +169,34 @@ impl Predictors {
         for plan in &mut self.plans.all {
             plan.measure_speed(elapsed);
         }
-        for pass in &mut self.passes.all {
-            pass.weigh_waste(self.wasted_bytes);
-        }
         true
     }
 
     pub fn start_round(&mut self, now: Instant) {
         self.now = now;
-        let streaming = self.streams.find_active(now);
+        let stream_bytes = self.streams.find_active(now);
+        let streaming = stream_bytes > 0;
         let planning = self
             .plans
             .all
             .iter()
             .any(|plan| !plan.is_doubted(now) && !plan.is_finished());
-        self.window_bytes = match (streaming, planning) {
-            (true, _) => self.window.most,
-            (false, true) => self.window.bytes,
-            (false, false) => self.window.least * 3 / 8,
+        let planned_bytes = if streaming {
+            self.window.most
+        } else {
+            self.window.bytes
+        };
+        self.window_bytes = match planning {
+            true => planned_bytes,
+            false => self.window.without_plans(stream_bytes),
         };
         // The rest is for readers' own misses and for blocks on their way to disk.
-        let shared = self.window_bytes * 7 / 8 / if streaming && planning { 2 } else { 1 };
+        let shared = match streaming || planning {
+            true => planned_bytes,
+            false => self.window_bytes,
+        } * 7
+            / 8
+            / if streaming && planning { 2 } else { 1 };
         self.streams.share_out(if streaming {
             shared
         } else {
@@ -199,9 +209,7 @@ impl Predictors {
         for warm_up in &mut self.warm_ups {
             warm_up.sweep.stalled = false;
         }
-        for pass in &mut self.passes.all {
-            pass.sweep.stalled = !pass.is_guessing(now);
-        }
+        self.passes.start_round(now);
     }
 
     pub fn next(&mut self, has_room: impl Fn(Depth) -> bool) -> Step {
@@ -243,18 +251,9 @@ impl Predictors {
             });
             return step(Turn::WarmUp(index), request);
         }
-        let ready = self
-            .passes
-            .all
-            .iter()
-            .enumerate()
-            .filter(|(_, pass)| !pass.sweep.stalled);
-        match ready.max_by_key(|(_, pass)| pass.pace.last) {
-            Some((index, _)) => step(
-                Turn::Pass(index),
-                self.passes.all[index].next(nodes, confirming),
-            ),
-            None => Step::Done,
+        match self.passes.is_ready() {
+            true => step(Turn::Pass, self.passes.next(nodes, confirming)),
+            false => Step::Done,
         }
     }
 
@@ -274,16 +273,13 @@ impl Predictors {
             }
             Turn::Plan(index) => self.plans.all[index].advance(progress, parts),
             Turn::WarmUp(index) => drop(self.warm_ups[index].sweep.advance(progress)),
-            Turn::Pass(index) => self.passes.all[index].advance(progress),
+            Turn::Pass => self.passes.advance(progress),
         }
     }
 
     /// Whether reads will make room or credit for more guesses.
     pub fn is_guessing(&self) -> bool {
-        self.passes
-            .all
-            .iter()
-            .any(|pass| pass.is_guessing(self.now) && pass.can_go_on())
+        self.passes.is_guessing(self.now)
     }
 
     /// Whether anything could change without a read or a request.
@@ -294,9 +290,7 @@ impl Predictors {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.recorded_bytes
-            + self.plans.bytes()
-            + self.passes.all.iter().map(|pass| pass.bytes()).sum::<u64>()
+        self.recorded_bytes + self.plans.bytes() + self.passes.bytes()
     }
 }
 
@@ -323,11 +317,7 @@ impl Oracle for Predictors {
             .all
             .iter()
             .map(|plan| plan.next_use(file, block, nodes, now));
-        let passes = self
-            .passes
-            .all
-            .iter()
-            .map(|pass| pass.next_use(file, nodes, now));
+        let passes = [self.passes.next_use(file, block, nodes, now)];
         let is_kept = self
             .warm_ups
             .iter()

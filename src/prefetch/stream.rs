@@ -12,7 +12,7 @@ use crate::{
     catalog::FileId,
     fetch::{Progress, Want},
 };
-use foldhash::HashMap;
+use foldhash::{HashMap, fast::FixedState};
 use std::{ops::Range, time::Duration};
 use tokio::time::Instant;
 
@@ -157,11 +157,14 @@ pub struct Turn {
 
 #[derive(Default)]
 pub struct Streams {
-    files: HashMap<FileId, File>,
+    /// Its order decides ties, so its hash is fixed and a simulation follows from its seed.
+    files: std::collections::HashMap<FileId, File, FixedState>,
     /// Each stream's part of the window.
     share: u64,
     /// The files with streams that were reading ahead when this round began.
     active: Vec<FileId>,
+    /// The file in which each thread's record is being read ahead.
+    records: HashMap<u32, FileId>,
 }
 
 impl Streams {
@@ -199,19 +202,47 @@ impl Streams {
         wants
     }
 
-    /// Finds the streams that read ahead, and says whether any needs the window.
-    pub fn find_active(&mut self, now: Instant) -> bool {
+    /// As `observe`, for a read at a random place whose record is expected to end at `end`. It
+    /// ends its thread's last record, and continues no stream that happens to lie near it.
+    pub fn observe_record(&mut self, read: &Read, end: u64, now: Instant) -> bool {
+        let (bytes, thread) = (&read.bytes, read.thread);
+        let goes_on = end > bytes.end;
+        let left = self.records.remove(&thread).filter(|&id| id != read.id);
+        if let Some(file) = left.and_then(|id| self.files.get_mut(&id)) {
+            file.streams.retain(|stream| stream.thread != thread);
+        }
+        if let Some(file) = self.files.get_mut(&read.id) {
+            file.streams.retain_mut(|stream| {
+                let is_near = stream.offset.abs_diff(bytes.start) <= JITTER_BYTES;
+                if stream.thread != thread {
+                    return !is_near;
+                }
+                stream.expected_bytes = stream.read_bytes + end.saturating_sub(bytes.start);
+                is_near && goes_on
+            });
+        }
+        if goes_on {
+            self.records.insert(thread, read.id);
+        }
+        goes_on && self.observe(read, Some(end), now)
+    }
+
+    /// Finds the streams that read ahead, and returns how much of the window they could use.
+    pub fn find_active(&mut self, now: Instant) -> u64 {
         self.active.clear();
-        let mut needs_window = false;
+        let mut window_bytes = 0;
         for (&id, file) in &mut self.files {
             for stream in &mut file.streams {
                 stream.stalled = now - stream.at >= SILENCE || stream.window_bytes(u64::MAX) == 0;
-                needs_window |= stream.fetches && !stream.stalled;
+                if stream.fetches && !stream.stalled {
+                    let rest = file.size.saturating_sub(stream.offset);
+                    window_bytes += stream.window_bytes(rest) + BLOCK_BYTES;
+                }
             }
             self.active
                 .extend(file.streams.iter().filter(|s| !s.stalled).map(|_| id));
         }
-        needs_window
+        window_bytes
     }
 
     pub fn share_out(&mut self, window_bytes: u64) {
@@ -268,6 +299,10 @@ impl Streams {
                 stream.promoted_to = reached;
             }
         }
+        // No other stream would find a buffer either, and there may be too many for one round to try.
+        if progress.blocks == 0 {
+            self.active.clear();
+        }
     }
 
     pub fn will_read(&self, id: FileId, block: u32, now: Instant) -> bool {
@@ -287,6 +322,10 @@ impl Streams {
         self.files.retain(|_, file| {
             file.streams.retain(|stream| now - stream.at < patience);
             !file.streams.is_empty()
+        });
+        self.records.retain(|thread, id| {
+            let streams = self.files.get(id).map_or(&[][..], |file| &file.streams);
+            streams.iter().any(|stream| stream.thread == *thread)
         });
     }
 }

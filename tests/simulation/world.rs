@@ -14,7 +14,12 @@ use futures_util::{
     stream::{self, BoxStream},
 };
 use parking_lot::Mutex;
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    sync::Arc,
+    time::Duration,
+};
 use tokio::time::{Instant, sleep, sleep_until};
 
 pub const MIB: u64 = 1 << 20;
@@ -25,9 +30,18 @@ const DIRS: usize = 10;
 const READ_BYTES: u64 = 128 << 10;
 const PATTERN_BYTES: usize = 1_000_003;
 
+/// The files and byte ranges that one index of a dataset reads.
+pub type Sample = Vec<(usize, Range<u64>)>;
+
 pub struct Store {
     pub count: usize,
+    /// The size of the first file, which is that of all in a store of equal samples.
     pub size: u64,
+    /// Each file's path and size.
+    pub files: Vec<(String, u64)>,
+    numbers: BTreeMap<String, usize>,
+    /// In bytes a second.
+    rate: f64,
     pattern: Bytes,
     /// When the link is next free, and how many bytes it has carried.
     link: Mutex<(Instant, u64)>,
@@ -44,6 +58,13 @@ pub fn path(sample: usize) -> String {
 
 impl Store {
     pub fn new(count: usize, size: u64) -> Arc<Self> {
+        Self::of(
+            (0..count).map(|sample| (path(sample), size)).collect(),
+            RATE,
+        )
+    }
+
+    pub fn of(files: Vec<(String, u64)>, rate: f64) -> Arc<Self> {
         let mut pattern = vec![0; PATTERN_BYTES + READ_BYTES as usize];
         // The stored caches hold these bytes, so they must never change.
         blake3::Hasher::new()
@@ -52,15 +73,18 @@ impl Store {
         pattern.copy_within(..READ_BYTES as usize, PATTERN_BYTES);
         let link = Mutex::new((Instant::now(), 0));
         Arc::new(Self {
-            count,
-            size,
+            count: files.len(),
+            size: files[0].1,
+            numbers: files.iter().map(|file| file.0.clone()).zip(0..).collect(),
+            files,
+            rate,
             pattern: pattern.into(),
             link,
         })
     }
 
     pub fn total_bytes(&self) -> u64 {
-        self.count as u64 * self.size
+        self.files.iter().map(|file| file.1).sum()
     }
 
     pub fn fetched_bytes(&self) -> u64 {
@@ -73,14 +97,28 @@ impl Store {
         order
     }
 
+    /// A sample that is the whole of each of `files`.
+    pub fn whole(&self, files: impl IntoIterator<Item = usize>) -> Sample {
+        let whole = |file: usize| (file, 0..self.files[file].1);
+        files.into_iter().map(whole).collect()
+    }
+
     fn content(&self, sample: usize, bytes: Range<u64>) -> Bytes {
         let start = (sample * 7919 + bytes.start as usize) % PATTERN_BYTES;
         self.pattern
             .slice(start..start + (bytes.end - bytes.start) as usize)
     }
 
-    fn attrs(&self, kind: Kind) -> Attrs {
-        let size = if kind == Kind::File { self.size } else { 0 };
+    fn number(&self, path: &str) -> Option<usize> {
+        self.numbers.get(path).copied()
+    }
+
+    /// Any path that is not a file's is a directory's.
+    fn attrs(&self, path: &str) -> Attrs {
+        let (kind, size) = match self.number(path) {
+            Some(number) => (Kind::File, self.files[number].1),
+            None => (Kind::Directory, 0),
+        };
         Attrs {
             kind,
             size,
@@ -104,25 +142,21 @@ impl Backend for Remote {
 
     async fn list(&self, dir: &[u8], _: Cursor) -> Result<Page> {
         sleep(LATENCY).await;
-        let (names, kind): (Vec<_>, _) = match dir {
-            [digit] => {
-                let samples = (usize::from(digit - b'0')..self.0.count).step_by(DIRS);
-                (
-                    samples.map(|sample| format!("{sample:06}")).collect(),
-                    Kind::File,
-                )
-            }
-            _ => (
-                (0..DIRS).map(|dir| dir.to_string()).collect(),
-                Kind::Directory,
-            ),
+        let prefix = match dir {
+            [] => String::new(),
+            _ => format!("{}/", String::from_utf8_lossy(dir)),
         };
+        let paths = self.0.numbers.range(prefix.clone()..);
+        let names: BTreeSet<_> = paths
+            .map_while(|(path, _)| path.strip_prefix(&prefix)?.split('/').next())
+            .collect();
         let mut page = Page::default();
         for name in names {
+            let attrs = self.0.attrs(&format!("{prefix}{name}"));
             page.entries.push(&Entry {
                 name: name.as_bytes(),
-                kind,
-                attrs: Some(self.0.attrs(kind)),
+                kind: attrs.kind,
+                attrs: Some(attrs),
             });
         }
         Ok(page)
@@ -130,11 +164,7 @@ impl Backend for Remote {
 
     async fn stat(&self, path: &[u8]) -> Result<Attrs> {
         sleep(LATENCY).await;
-        Ok(self.0.attrs(if path.len() > 1 {
-            Kind::File
-        } else {
-            Kind::Directory
-        }))
+        Ok(self.0.attrs(&String::from_utf8_lossy(path)))
     }
 
     /// The first byte comes after the latency, and the rest take turns on the link.
@@ -144,9 +174,8 @@ impl Backend for Remote {
         _: &Attrs,
         range: Range<u64>,
     ) -> Result<BoxStream<'static, Result<Bytes>>> {
-        let sample = String::from_utf8_lossy(&path[2..])
-            .parse()
-            .map_err(|_| Error::NotFound)?;
+        let sample = self.0.number(&String::from_utf8_lossy(path));
+        let sample = sample.ok_or(Error::NotFound)?;
         sleep(LATENCY).await;
         let (store, first) = (
             self.0.clone(),
@@ -160,7 +189,7 @@ impl Backend for Remote {
                 // Timers round up to a millisecond, which must not count as an idle link.
                 let free = link.0.max(Instant::now() - Duration::from_millis(1));
                 *link = (
-                    free + Duration::from_secs_f64(chunk.len() as f64 / RATE),
+                    free + Duration::from_secs_f64(chunk.len() as f64 / store.rate),
                     link.1 + chunk.len() as u64,
                 );
                 let arrival = link.0;
@@ -216,7 +245,10 @@ pub struct World {
 impl World {
     /// 2,000 samples, and tiers that hold `share` of them.
     pub fn holding(share: f64) -> Self {
-        let store = Store::new(2000, SAMPLE_BYTES);
+        Self::holding_of(Store::new(2000, SAMPLE_BYTES), share)
+    }
+
+    pub fn holding_of(store: Arc<Store>, share: f64) -> Self {
         let bytes = (store.total_bytes() as f64 * share) as u64;
         let ram_bytes = (bytes / 2).min(32 * MIB);
         Self::new(store, ram_bytes, bytes - ram_bytes, Arc::default())
@@ -268,7 +300,7 @@ impl World {
         for epoch in epochs {
             for (sample, bytes) in epoch.iter().cloned() {
                 wire::Entry {
-                    path: path(sample).as_bytes(),
+                    path: self.store.files[sample].0.as_bytes(),
                     bytes,
                 }
                 .encode(&mut body);
@@ -287,11 +319,12 @@ impl World {
     /// Reads as the kernel would, a block's length at a time.
     pub async fn read(&self, sample: usize, bytes: Range<u64>, thread: u32) {
         let mut id = FileId::ROOT;
-        for name in path(sample).split('/') {
+        let (path, size) = &self.store.files[sample];
+        for name in path.split('/') {
             id = self.vfs.catalog.lookup(id, name.as_bytes()).await.unwrap();
         }
         // As Python does, which gives prefetch a turn between the open and the read.
-        if bytes == (0..self.store.size) && thread.is_multiple_of(2) {
+        if bytes == (0..*size) && thread.is_multiple_of(2) {
             self.vfs
                 .opened(id, aicache::catalog::Requester::root(thread));
             tokio::task::yield_now().await;
@@ -318,13 +351,20 @@ impl World {
         }
     }
 
-    /// Batch `k` goes to worker `k % workers`.
+    /// Reads the files of `order` whole.
     pub async fn epoch(&self, order: &[usize], job: Job) -> Epoch {
+        let samples: Vec<_> = order.iter().map(|&file| self.store.whole([file])).collect();
+        self.read_samples(&samples, job).await
+    }
+
+    /// Batch `k` goes to worker `k % workers`.
+    pub async fn read_samples(&self, order: &[Sample], job: Job) -> Epoch {
         let work = |worker: usize| async move {
             let mut rng = rng(worker as u64);
             for batch in order.chunks(job.batch).skip(worker).step_by(job.workers) {
-                for &sample in batch.iter().filter(|_| rng.f64() >= job.hidden) {
-                    self.read(sample, 0..self.store.size, job.first_thread + worker as u32)
+                let seen = batch.iter().filter(|_| rng.f64() >= job.hidden);
+                for (file, bytes) in seen.flatten() {
+                    self.read(*file, bytes.clone(), job.first_thread + worker as u32)
                         .await;
                 }
                 sleep(job.compute).await;
@@ -350,7 +390,7 @@ impl World {
 
     /// The share of the link that an epoch would have used had it fetched `share` of the dataset.
     pub fn speed(&self, epoch: &Epoch, share: f64) -> f64 {
-        let speed = share * self.store.total_bytes() as f64 / RATE / epoch.seconds;
+        let speed = share * self.store.total_bytes() as f64 / self.store.rate / epoch.seconds;
         println!("{speed:.3} of the link at {share:.3}: {epoch:.3?}");
         speed
     }

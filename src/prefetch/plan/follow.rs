@@ -199,7 +199,10 @@ impl Plan {
     pub fn see_stray(&mut self, read: &Read, is_new: bool, now: Instant) {
         if is_new {
             self.match_share -= self.match_share / 16.0;
-            self.touch_nearby(read, now);
+            // While nobody follows it, a read of none of its next entries counts twice against it.
+            if !self.touch_nearby(read, now) && self.high == 0 && self.is_resolved() {
+                self.match_share -= self.match_share / 16.0;
+            }
         }
     }
 
