@@ -66,6 +66,15 @@ def read_mapped(tape: Tape, root: Path, sample: Sample, start: int, end: int) ->
         check(tape, sample, offset, length, view[offset : offset + length])
 
 
+def read_slices(
+    tape: Tape, root: Path, sample: Sample, offsets: Sequence[int], length: int
+) -> None:
+    with open(root / sample.key, "rb") as file:
+        view = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+    for offset in offsets:
+        check(tape, sample, offset, length, view[offset : offset + length])
+
+
 def read_ranges(
     tape: Tape, root: Path, sample: Sample, offsets: Sequence[int], length: int
 ) -> None:

@@ -22,6 +22,7 @@ mod other_users;
 mod outages;
 mod overlay;
 mod packaging;
+mod passes;
 mod pins;
 mod processes;
 mod ranges;

@@ -6,10 +6,10 @@ import dataclasses
 import itertools
 import random
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
-from ..dataset import MB, Sample, Series
+from ..dataset import MB, SAMPLE_BYTES, Sample, Series
 from ..figure import RATIO, SECONDS, SHARE, Case, Figure, Figures
 from ..mount import Mount, capacity_flags
 from ..readers import read_samples
@@ -17,19 +17,40 @@ from ..rig import Rig
 from ..system import timed
 
 RATE = 100 * MB
+LABEL_BYTES = 200
 # With no order, the first epoch fills the cache and the second shows where an epoch ends.
 LEARNING_EPOCHS = 2
 
 
 class Job:
-    """Four readers of a mount whose tiers hold `share` of the dataset."""
+    """Four readers of a mount whose tiers hold `share` of the dataset.
 
-    def __init__(self, rig: Rig, share: float, latency_ms: float = 20, rate: float = RATE) -> None:
+    A sample also has a file of each size in `companions`, each in a subtree of its own.
+    """
+
+    def __init__(
+        self,
+        rig: Rig,
+        share: float,
+        latency_ms: float = 20,
+        rate: float = RATE,
+        companions: Sequence[int] = (),
+    ) -> None:
         self.testbed, self.share, self.rate = rig.testbed, share, rate
-        self.series = rig.dataset()
+        self.series = rig.dataset(prefix="images/" if companions else "")
+        self.parts = [self.series]
+        for number, size in enumerate(companions):
+            self.parts.append(dataclasses.replace(self.series, size=size, prefix=f"part{number}/"))
+            self.testbed.generate(self.parts[-1])
+        self.total_bytes = sum(part.total_bytes for part in self.parts)
         self.testbed.set_link(latency_ms, rate)
-        self.mount = rig.mount(*capacity_flags(share * self.series.total_bytes))
+        self.mount = rig.mount(*capacity_flags(share * self.total_bytes))
         self.readers = rig.readers()
+
+    def shuffled(self, epoch: int) -> list[Sample]:
+        """The files of each sample in turn."""
+        samples = zip(*(part.shuffled(epoch) for part in self.parts))
+        return [file for sample in samples for file in sample]
 
     def read(
         self, orders: Iterable[list[Sample]], plan_each: bool = False
@@ -47,7 +68,7 @@ class Job:
     def judge(
         self, epochs: list[tuple[float, int]], skip: int, speed: float, excess: float
     ) -> Figures:
-        total, floor = self.series.total_bytes, 1 - self.share
+        total, floor = self.total_bytes, 1 - self.share
         for number, (seconds, fetched) in enumerate(epochs):
             yield Figure(f"epoch {number}, which fetched {fetched / total:.3f}", seconds, SECONDS)
         seconds, mean = (sum(column) / len(column) for column in zip(*epochs[skip:]))
@@ -57,20 +78,28 @@ class Job:
         yield Figure("of the dataset fetched in an epoch", mean / total, RATIO, most=floor + excess)
 
 
-def planned(rig: Rig, share: float, plan_each: bool = False) -> Figures:
-    job = Job(rig, share)
-    orders = [job.series.shuffled(epoch) for epoch in range(rig.options.epochs + 2)]
+def planned(
+    rig: Rig, share: float, plan_each: bool = False, companions: Sequence[int] = ()
+) -> Figures:
+    job = Job(rig, share, companions=companions)
+    orders = [job.shuffled(epoch) for epoch in range(rig.options.epochs + 2)]
     # The plan goes on past the last epoch that is read, which thus pays for its successor's start.
     if not plan_each:
         job.mount.plan(orders)
     epochs = job.read(orders[:-1], plan_each)
-    yield from job.judge(epochs, 1, 0.95 if share == 0.5 else 0.90, 0.05)
+    yield from job.judge(epochs, 1, 0.95 if share == 0.5 and not companions else 0.90, 0.05)
 
 
 def unplanned(rig: Rig, latency_ms: float, rate: float, speed: float) -> Figures:
     job = Job(rig, 0.5, latency_ms, rate)
     epochs = job.read(map(job.series.shuffled, range(LEARNING_EPOCHS + rig.options.epochs)))
     yield from job.judge(epochs, LEARNING_EPOCHS, speed, 0.06)
+
+
+def unplanned_parts(rig: Rig, companions: Sequence[int]) -> Figures:
+    job = Job(rig, 0.5, companions=companions)
+    epochs = job.read(map(job.shuffled, range(LEARNING_EPOCHS + rig.options.epochs)))
+    yield from job.judge(epochs, LEARNING_EPOCHS, 0.50, 0.08)
 
 
 def partial_passes(rig: Rig, replacement: bool) -> Figures:
@@ -162,8 +191,11 @@ def wrong_plan(rig: Rig) -> Figures:
 CASES: dict[str, Case] = {
     **{f"planned-{share}": partial(planned, share=share / 100) for share in (10, 25, 50, 75)},
     "planned-50-each": partial(planned, share=0.5, plan_each=True),
+    "planned-50-labels": partial(planned, share=0.5, companions=[LABEL_BYTES]),
     "unplanned-50": partial(unplanned, latency_ms=20, rate=RATE, speed=0.55),
     "unplanned-50-near": partial(unplanned, latency_ms=1, rate=50 * MB, speed=0.90),
+    "unplanned-50-labels": partial(unplanned_parts, companions=[LABEL_BYTES]),
+    "unplanned-50-masks": partial(unplanned_parts, companions=[SAMPLE_BYTES]),
     "eighth": partial(partial_passes, replacement=False),
     "replacement": partial(partial_passes, replacement=True),
     "glance": glance,

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import random
+import time
 from functools import partial
 from pathlib import Path
 
 from .. import contest
-from ..dataset import GIB, KIB, MB
+from ..dataset import GIB, KIB, MB, MIB
 from ..figure import COUNT, RATIO, SHARE, Case, Figure, Figures
-from ..readers import read_forward, read_mapped, read_ranges
+from ..readers import read_forward, read_mapped, read_ranges, read_slices
 from ..rig import Rig
 
 
@@ -49,6 +50,28 @@ def scattered(rig: Rig) -> Figures:
     yield Figure("fetched for a read of 2 KiB", each / KIB, "{:.0f} KiB", most=256)
 
 
+def sliced(rig: Rig) -> Figures:
+    """Random slices of a map that fits, until all of it is cached or a minute has passed."""
+    rate, length = 200 * MB, 2 * KIB
+    sample = rig.large_file(768 * MIB)
+    rig.testbed.set_link(20, rate)
+    read = partial(read_slices, root=rig.mount().root, sample=sample, length=length)
+    reader, draw = rig.readers(1), random.Random(0)
+    # The reader's process is still starting.
+    reader.run([partial(read, offsets=[])])
+
+    def fetched_after(slices: int) -> int:
+        reader.run([partial(read, offsets=draw.sample(range(sample.size - length), slices))])
+        return rig.testbed.counters()["body_bytes"]
+
+    start, fetched = time.monotonic(), 0
+    while fetched < sample.size and time.monotonic() < start + 60:
+        fetched = fetched_after(32)
+    speed = fetched / (time.monotonic() - start) / rate
+    yield Figure("of the link, until it is cached", speed, SHARE, 0.80)
+    yield Figure("copies fetched", fetched_after(1000) / sample.size, RATIO, most=1)
+
+
 def cached(rig: Rig, on_disk: bool) -> Figures:
     sample = rig.large_file(GIB)
     entrants = contest.enter(rig, [sample], [], on_disk)
@@ -68,6 +91,7 @@ CASES: dict[str, Case] = {
     "large-cold": cold,
     "large-mmap": mapped,
     "large-scattered": scattered,
+    "large-slices": sliced,
     "large-ram": partial(cached, on_disk=False),
     "large-disk": partial(cached, on_disk=True),
 }
