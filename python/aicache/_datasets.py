@@ -38,6 +38,14 @@ def attach(dataset: object, locate: Callable[[Any], Entry]) -> None:
     vars(dataset)[_ATTRIBUTE] = _Attachment(locate)
 
 
+def size_of(dataset: Any) -> int | None:
+    """A dataset that is read through a sampler need have no length."""
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def method(dataset: Any) -> str | None:
     """How a dataset says what its samples read, if it does."""
     if isinstance(getattr(dataset, "__dict__", {}).get(_ATTRIBUTE), _Attachment):

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any, Iterator, NamedTuple, Sequence
 
 from . import _faults, _renaming
+from ._datasets import size_of
 from ._records import suffix
 from ._touches import Range, Script, Watcher
 
@@ -193,7 +194,7 @@ def _reads_too_much(watcher: Watcher, dataset: Any) -> bool:
         return False
     needy = watcher.runs_with_short_reads
     pieces = watcher.short_reads * max(1, needy / (2 * (watcher.runs - needy + 1)))
-    samples = max(watcher.runs, len(dataset) if hasattr(dataset, "__len__") else 0)
+    samples = max(watcher.runs, size_of(dataset) or 0)
     return pieces > _FREE_SHORT_READS + samples / _SAMPLES_A_SHORT_READ
 
 

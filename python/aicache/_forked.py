@@ -18,11 +18,16 @@ import select
 import signal
 import stat
 import sys
+import threading
+import time
 from contextlib import suppress
+from types import FrameType
 from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 # The fork is stuck, perhaps on a thread that did not come with it, if a message takes this long.
 _PATIENCE_SECONDS = 60
+_NUDGES_IN_A_DEADLOCK = 10
+_IDLE_CPU_SECONDS = 0.001
 _ITEMS_A_MESSAGE = 32
 _PIPE_BYTES = 65536
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -113,10 +118,17 @@ class Fork:
 
     def interrupt(self) -> None:
         """Ends the fork, and so any wait for its next item. Any thread may call it."""
+        self._signal(signal.SIGKILL)
+
+    def nudge(self) -> None:
+        """Lets a silent fork that has called `end_on_deadlock` see whether it is stuck."""
+        self._signal(signal.SIGURG)
+
+    def _signal(self, number: int) -> None:
         pid = self._pid
         if pid:
             with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+                os.kill(pid, number)
 
     def close(self) -> None:
         self.interrupt()
@@ -173,6 +185,26 @@ def _stream(produce: Callable[[], Iterator[Any]], channel: Channel) -> None:
 def renew_deadline() -> None:
     """Has the fork that calls it end, unless it calls again in time."""
     signal.alarm(_PATIENCE_SECONDS)
+
+
+def end_on_deadlock() -> None:
+    """Has the fork that calls it end once many nudges find its only thread in one wait.
+
+    A wait for a lock lets a signal's handler run, while a wait for a file's data does not.
+    """
+    last, repeats, computed = None, 0, 0.0
+
+    def nudged(_signal: int, frame: FrameType | None) -> None:
+        nonlocal last, repeats, computed
+        place, now = (frame, frame and frame.f_lasti), time.process_time()
+        is_stuck = place == last and now - computed < _IDLE_CPU_SECONDS
+        repeats = repeats + 1 if is_stuck and threading.active_count() == 1 else 0
+        last, computed = place, now
+        if repeats == _NUDGES_IN_A_DEADLOCK:
+            os._exit(0)
+
+    signal.signal(signal.SIGURG, nudged)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGURG])
 
 
 class Region(NamedTuple):

@@ -18,7 +18,7 @@ from contextlib import suppress
 from typing import Any, Sequence
 
 from . import _dry_run, _forked, _notice, _seccomp, _touches
-from ._datasets import Locator
+from ._datasets import Locator, size_of
 from ._records import Entry
 
 _MAX_REMEMBERED_BYTES = 256 << 20
@@ -44,7 +44,7 @@ class Memory:
 
     def __init__(self, dataset: Any) -> None:
         self.name = type(dataset).__name__
-        self.size = len(dataset) if hasattr(dataset, "__len__") else 0
+        self.size = size_of(dataset) or 0
         self.failure: _dry_run.Unforeseeable | None = None
         self.sessions = 0
         self.has_changed = False
@@ -215,6 +215,7 @@ class Session:
             try:
                 self._fork.channel.send((verb, number, keys[start : start + _KEYS_A_REQUEST]))
                 while not self._fork.channel.has_message(_POLL_SECONDS):
+                    self._fork.nudge()
                     # This adds up over orders, since each may be replaced before its fork gives up.
                     self._learner.silent_seconds += _POLL_SECONDS
                     if self._learner.silent_seconds > _MAX_SILENT_SECONDS:
@@ -241,6 +242,7 @@ def _serve(subjects: list[tuple[Any, Memory]], channel: _forked.Channel) -> None
     # The job's own garbage is never collected here, but what the dry runs leave must be.
     gc.freeze()
     gc.enable()
+    _forked.end_on_deadlock()
     try:
         watcher = _touches.Watcher(channel.descriptors[0])
     except _seccomp.Unavailable as error:

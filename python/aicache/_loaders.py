@@ -15,6 +15,7 @@ from array import array
 from typing import Any, Iterator, Sequence
 
 from . import _mounts, _notice, _samplers
+from ._datasets import size_of
 from ._feed import MAX_ENTRIES, Declined, Feed, Order
 from ._fetchers import Observer
 from ._forked import Stream
@@ -145,7 +146,7 @@ class _Watch:
         if _is_iterable(iterator):
             raise TypeError("it is iterable, so its files are unknown; name them with aicache.plan")
         lookup = Lookup(self.history.knowledge, dataset)
-        size = len(dataset) if hasattr(dataset, "__len__") else MAX_ENTRIES
+        size = size_of(dataset) or MAX_ENTRIES
         outlook = _samplers.Outlook(
             max_indices=min(MAX_ENTRIES, max(2 * size, _MIN_LOOKAHEAD)),
             advances_epoch=self._advances_epoch,
@@ -176,7 +177,7 @@ class _Cursor:
         try:
             step(argument)
         except Exception as error:
-            _notice.say_once(self.failure, error)
+            _notice.say_once(self.failure, _notice.text_of(error))
             with _notice.contained(self.failure):
                 self.watch.decline(_notice.text_of(error))
 

@@ -21,6 +21,8 @@ from ._shared import SharedValue
 # A recording is said to be in use once it knows one in this many of an order's samples.
 _SAMPLES_A_RECORDED_ONE = 8
 _SURVEYED_ENTRIES = 8
+# A search for a dataset's mounts takes one order to record and one to recall.
+_SEARCHING_ORDERS, _ORDERS_A_SEARCH = 2, 8
 
 
 class _Part:
@@ -29,14 +31,17 @@ class _Part:
     def __init__(self, identity: _naming.Identity, memory: Memory) -> None:
         self.identity, self.memory = identity, memory
         self.used: set[str] = set()  # the mounts that it has been seen to read
+        self.fruitless_orders = 0  # the latest, for which nothing was recalled
 
     def points(self, visible: list[str]) -> list[str]:
         """The mounts on which to record it. Where none is known, all are tried now and then."""
         memory, named = self.memory, self.identity.points
         if not memory.needs_recording:
             return []
-        is_known = self.used or (named and memory.failure is None) or not memory.is_due
-        return [it for it in visible if not is_known or it in self.used or it in named]
+        is_known = self.used or (named and memory.failure is None)
+        if not is_known and self.fruitless_orders % _ORDERS_A_SEARCH < _SEARCHING_ORDERS:
+            return visible
+        return [it for it in visible if it in self.used or it in named]
 
 
 class Knowledge:
@@ -131,8 +136,11 @@ class Lookup:
         self._locate = None
         self.session.close()
         for tally in self._tallies:
+            part = tally.part
             if tally.is_recorded:
-                tally.part.used |= tally.points
+                part.used |= tally.points
+            if tally.asked:
+                part.fruitless_orders = 0 if tally.recalled else part.fruitless_orders + 1
 
     @property
     def is_recording(self) -> bool:
@@ -150,7 +158,7 @@ class Lookup:
             elif memory.failure is None and memory.recipe is not None:
                 methods["dry run"] = None
             elif tally.asked:
-                methods["recording" if self._knowledge.points(tally.part) else "none"] = None
+                methods["recording" if tally.asked_points else "none"] = None
                 if reason is None and memory.failure is not None:
                     reason = memory.failure.reason
         return (", ".join(methods), reason) if methods else ("none", NOTHING_READ)
@@ -197,7 +205,6 @@ class Lookup:
             part.used |= self._survey(list(tally.unforeseen))
         points = knowledge.points(part)
         self._is_stale |= points != tally.asked_points
-        tally.asked_points = points
         for point in points:
             for at, places in enumerate(knowledge.recall(part, point, keys)):
                 if places:
@@ -205,6 +212,8 @@ class Lookup:
                     tally.points.add(point)
                     known = [entries[at]] if type(entries[at]) is str else entries[at] or []
                     entries[at] = known + [place for place in places if place not in known]
+        tally.asked_points = knowledge.points(part)  # less those that have just refused
+        self._is_stale |= points != tally.asked_points
         return entries
 
 

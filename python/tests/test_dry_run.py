@@ -401,6 +401,30 @@ def test_a_dataset_that_cannot_be_run_gets_one_line(mount, monkeypatch, caplog, 
     assert line.startswith(f"aicache: reading Samples without a plan: {reason}")
 
 
+def test_a_lock_that_a_stopped_sample_left_held_is_seen_before_any_deadline(
+    mount, monkeypatch, caplog
+):
+    monkeypatch.setattr(_forked, "_PATIENCE_SECONDS", 3600)
+    monkeypatch.setattr(_learned, "_MAX_SILENT_SECONDS", 3600)
+    lock = threading.Lock()
+
+    def careless(n):
+        lock.acquire()
+        in_python(mount.image[n])
+        lock.release()
+
+    assert foresee(careless) == [None] * COUNT
+    assert "a dry run crashes, hangs" in caplog.text
+
+
+def test_a_dataset_with_no_length_is_foreseen(mount):
+    class Unsized(Samples):
+        def __len__(self):
+            raise NotImplementedError
+
+    assert foresee(Unsized(lambda n: in_python(mount.image[n]))) == mount.images
+
+
 def test_a_hang_is_given_up_even_if_each_epoch_ends_first(mount, monkeypatch, caplog):
     monkeypatch.setattr(_learned, "_GRACE_SECONDS", 0)
     monkeypatch.setattr(_learned, "_MAX_SILENT_SECONDS", 0.25)

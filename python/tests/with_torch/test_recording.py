@@ -196,6 +196,21 @@ def test_a_mount_that_the_dataset_does_not_name_is_left_alone(daemon, epoch, mon
     assert points == {str(used)}
 
 
+def test_a_dataset_that_is_never_seen_on_a_mount_is_rarely_recorded(
+    mount, no_dry_run, epoch, monkeypatch
+):
+    operations, request, is_recorded = [], _control.request, []
+    monkeypatch.setattr(
+        _control, "request", lambda *a: operations.append(a[1]["op"]) or request(*a)
+    )
+    loader = data.DataLoader(Files(mount.source), 5)
+    for _ in range(9):
+        operations.clear()
+        epoch(loader)
+        is_recorded.append("record" in operations)
+    assert is_recorded == [True] * 2 + [False] * 6 + [True]
+
+
 def test_a_daemon_that_cannot_record_costs_one_line(mount, no_dry_run, epoch, monkeypatch, caplog):
     refused, request = [], _control.request
 
