@@ -15,8 +15,8 @@ from ._records import suffix
 
 _MAX_READS_A_SAMPLE = 4
 _MIN_MEAN_READ_BYTES = 16 << 10
-# Taking a count is itself a read.
-_OWN_READS = 1
+# Taking a count is itself a read, and so is a look at the loader's settings.
+_OWN_READS = 2
 
 
 class Count(NamedTuple):

@@ -365,9 +365,11 @@ def _unforeseen(
 ) -> list[str | Range]:
     """The files, and the ranges of a recipe without any, that dry runs of the probes leave out."""
     missed: list[str | Range] = []
+    by_chance = {at for probe in probes for at, path in enumerate(probe.files) if path is None}
     for probe in probes:
         foreseen = recipe.foresee(watcher, dataset, probe.key)
-        missed += [path for path in probe.files if path and path not in foreseen]
+        files = (path for at, path in enumerate(probe.files) if at not in by_chance)
+        missed += [path for path in files if path and path not in foreseen]
         missed += [] if recipe.has_ranges else probe.ranges
     # A file that every sample reads stays in the page cache.
     return [place for place in missed if missed.count(place) == 1]

@@ -23,7 +23,7 @@ from ._shared import SharedValue
 _MARK = "_aicache_observed"
 # The daemon drops the log of a thread that has been silent for twice this time.
 _LOG_RENEWAL_SECONDS = 60
-_MAX_BATCHES_BETWEEN_ADVICE = 64
+_BATCHES_BETWEEN_ADVICE = 64
 
 Recorded = Mapping[_datasets.Address, Tuple[str, Sequence[str]]]
 
@@ -47,11 +47,15 @@ def patch() -> None:
         if type(observer) is not Observer:
             return fetch(self, *args, **kwargs)
         batch = fetch(observer.before(self), *args, **kwargs)
-        observer.after(*args, **kwargs)
+        observer.after()
         return batch
 
     setattr(observed_fetch, _MARK, True)
     fetcher.fetch = observed_fetch
+
+
+def _is_power_of_two(number: int) -> bool:
+    return number > 0 and number & (number - 1) == 0
 
 
 class Observer:
@@ -65,9 +69,8 @@ class Observer:
         self._timed: _Timed | None = None
         self._told_at: dict[tuple[int, str], float] = {}  # by thread and mount point
         self._refusing: set[str] = set()
-        self._ranged_batches = 0
+        self._batches = 0
         self._count: _advice.Count | None = None
-        self._is_batched = True
         patch()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -89,35 +92,47 @@ class Observer:
             self._stop(error)
         return fetcher
 
-    def after(self, possibly_batched_index: Any = None, *_: Any, **__: Any) -> None:
+    def after(self) -> None:
+        timed = self._timed
+        if timed is not None:
+            self._advise(len(timed.keys))
+            try:
+                self._report(timed)
+            except Exception as error:
+                self._stop(error)
+
+    def _advise(self, samples: int) -> None:
+        """The loader may have learned of ranges since the batch began."""
         try:
-            if self._count is not None:
-                read_keys = _samplers.batch_keys if self._is_batched else _samplers.keys
-                samples = len(read_keys(possibly_batched_index))
-                _advice.advise(self._count, samples, self._settings.ranged)
-            if self._timed is not None:
-                self._report(self._timed)
+            if self._count is not None and self._shared is not None:
+                ranged = Settings(*self._shared.get()).ranged
+                if ranged:
+                    _advice.advise(self._count, samples, ranged)
         except Exception as error:
             self._stop(error)
+
+    def _before_sample(self, loaded: int) -> None:
+        """A worker's first samples open its files, so the rest of their batch can gain already."""
+        if self._batches == 1 and _is_power_of_two(loaded):
+            self._advise(loaded)
 
     def _stop(self, error: Exception) -> None:
         self._shared = None
         _notice.say_once("cannot observe a loader's batches", error)
 
     def _prepare(self, fetcher: Any, settings: Settings) -> Any:
-        self._settings, self._is_batched = settings, fetcher.auto_collation
-        if settings.recorded:
-            if self._route is None:
-                self._route = _datasets.router(fetcher.dataset)
-            self._start_logs(settings.recorded)
-            fetcher = copy.copy(fetcher)
-            fetcher.dataset = self._timed = _Timed(fetcher.dataset, self._is_batched)
-        if settings.ranged:
-            # A dataset may open its files at any time, but most do so early.
-            number = self._ranged_batches = self._ranged_batches + 1
-            if number & (number - 1) == 0 or number % _MAX_BATCHES_BETWEEN_ADVICE == 0:
-                self._count = _advice.count()
-        return fetcher
+        self._settings = settings
+        self._batches += 1
+        # A dataset may open its files at any time, but most do so early.
+        is_due = _is_power_of_two(self._batches) or self._batches % _BATCHES_BETWEEN_ADVICE == 0
+        if not (settings.recorded or (settings.ranged and is_due)):
+            return fetcher
+        self._start_logs(settings.recorded)
+        twin = copy.copy(fetcher)
+        twin.dataset = _Timed(fetcher.dataset, fetcher.auto_collation, self._before_sample)
+        self._route = self._route or _datasets.router(fetcher.dataset)
+        self._timed, self._count = twin.dataset, _advice.count() if is_due else None
+        return twin
 
     def _start_logs(self, recorded: Recorded) -> None:
         thread, stale = threading.get_ident(), time.monotonic() - _LOG_RENEWAL_SECONDS
@@ -154,10 +169,11 @@ class Observer:
 class _Timed:
     """Passes one batch's calls on to a dataset, and notes when each began."""
 
-    def __init__(self, dataset: Any, is_batched: bool) -> None:
+    def __init__(self, dataset: Any, is_batched: bool, on_call: Callable[[int], None]) -> None:
         self.keys: list[Any] = []
         self._dataset = dataset
         self._is_batched = is_batched
+        self._on_call = on_call  # it is told how many samples have been loaded
         self._calls: list[tuple[int, int]] = []  # the time of each, and how many keys it had
         self._loads_singly = _datasets.loads_singly(dataset)
         self.__getitems__ = self._load_all if getattr(dataset, "__getitems__", None) else None
@@ -177,6 +193,8 @@ class _Timed:
         return samples
 
     def _note(self, keys: Sequence[Any]) -> None:
+        if keys:
+            self._on_call(len(self.keys))
         self.keys += keys
         self._calls.append((time.time_ns(), len(keys)))
 

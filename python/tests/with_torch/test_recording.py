@@ -167,9 +167,9 @@ def test_what_a_dry_run_leaves_out_is_recorded(mount, plans, epoch, caplog):
             return f"notes/{index}.txt {name}", len(read(self.root / name))
 
     loader = data.DataLoader(Indirect(mount.root), 5, shuffle=True)
-    epoch(loader)
-    # The fork's real loads may have hidden a first read behind the page cache.
-    epoch(loader)
+    # What the fork leaves in the page cache may hide a sample's reads in the first two epochs.
+    for _ in range(3):
+        epoch(loader)
     pairs = names(epoch(loader))
     assert (plans[-1], caplog.messages) == (" ".join(pairs).split(), [])
 
