@@ -136,7 +136,7 @@ pub struct Ledger {
     pub writing_bytes: u64,
     /// An estimate of the arena's free bytes that lie in holes too small to use.
     pub fragmented_bytes: u64,
-    /// Blocks on disk that are small enough to be packed.
+    /// Blocks with a place on disk that are small enough to be packed.
     pub tiny_on_disk: u64,
     ram_copies: u64,
     pub pinned_bytes: u64,
@@ -271,12 +271,11 @@ impl Ledger {
     /// writing a block frees that room, since the write may still land there.
     pub fn set_home(&mut self, number: u32, home: Home) {
         let entry = &mut self.entries[number as usize];
-        let tiny = u64::from(entry.len <= MAX_PACKED_BYTES);
         match std::mem::replace(&mut entry.home, home) {
             Home::Ram => self.ram_resident_bytes -= padded(entry.len.into()),
             Home::Packed => self.packed_bytes -= packed_size(entry.len),
             Home::Disk => {
-                self.tiny_on_disk -= tiny;
+                self.tiny_on_disk -= u64::from(entry.len <= MAX_PACKED_BYTES);
                 self.disk.free(entry.offset, entry.len.into());
                 self.free_slots.push(entry.slot);
                 self.slot_changes.push((entry.slot, None));
@@ -284,7 +283,6 @@ impl Ledger {
             _ => {}
         }
         if home == Home::Disk {
-            self.tiny_on_disk += tiny;
             self.give_slot(number);
         }
         self.enqueue(number);

@@ -193,7 +193,12 @@ impl Cache {
         if room == Room::Window && !may_pass {
             return None;
         }
-        let (buffer, room) = match ledger.find_buffer(len, claim, oracle) {
+        // A block that will be packed needs a page only for a moment, which would fragment the arena.
+        let passing = (room == Room::Packed).then(|| self.scratch.allocate(len));
+        let buffer = passing
+            .flatten()
+            .or_else(|| ledger.find_buffer(len, claim, oracle));
+        let (buffer, room) = match buffer {
             Some(buffer) => (buffer, Some(room)),
             None => {
                 ledger.free_room(room, len);

@@ -23,7 +23,7 @@ const MAX_VICTIMS: usize = 48;
 const QUEUE_SCAN: usize = 4096;
 /// Tiny blocks go to disk, where they survive a crash, until their pages take this share of it or
 /// this many bytes. Later ones are packed.
-const TINY_ON_DISK: (u64, u64) = (256, 1 << 20);
+const TINY_ON_DISK: (u64, u64) = (1024, 256 << 10);
 /// Packed blocks that a search for a victim may pass over, for each other entry that it looks at.
 const SKIPPED_PACKED: usize = 7;
 /// Each buffer that is found lowers the estimate of fragmentation by this fraction of its size.
@@ -59,6 +59,7 @@ impl Ledger {
                     && let Some(offset) = self.disk.allocate(bytes)
                 {
                     self.writing_bytes += bytes;
+                    self.tiny_on_disk += u64::from(len <= MAX_PACKED_BYTES);
                     return Room::Disk(offset);
                 }
                 if may_pack {
@@ -105,6 +106,7 @@ impl Ledger {
             Room::Packed => self.packed_bytes -= packed_size(len),
             Room::Disk(offset) => {
                 self.writing_bytes -= bytes;
+                self.tiny_on_disk -= u64::from(len <= MAX_PACKED_BYTES);
                 self.disk.free(offset, bytes);
             }
         }

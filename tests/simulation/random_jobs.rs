@@ -221,8 +221,14 @@ async fn run(seed: u64) -> (f64, String) {
         blocks: HashSet::new(),
         free_bytes: capacity - disk_bytes / 64 - staging_bytes,
     };
-    // Of two datasets either may get the cache, and the worse outcome counts.
+    // Two datasets can divide a fixed share in any way. Each gets its fill first in one of these,
+    // and the worse outcome counts.
     let mut fixed = [0, 1].map(fixed_share);
+    for ((fixed, dataset), samples) in fixed.iter_mut().zip(&datasets).zip(&samples) {
+        for sample in (0..EPOCHS.0).flat_map(|epoch| dataset.order(samples, epoch)) {
+            fixed.read(&world.store, &sample);
+        }
+    }
     let (mut fetched, mut fixed_fetched) = (0, [0; 2]);
     for epoch in 0..EPOCHS.0 + EPOCHS.1 {
         let order = |(dataset, samples): (&Dataset, &Vec<_>)| dataset.order(samples, epoch);
@@ -250,12 +256,10 @@ async fn run(seed: u64) -> (f64, String) {
         }
         let is_measured = u64::from(epoch >= EPOCHS.0);
         fetched += (world.store.fetched_bytes() - before) * is_measured;
-        for (first, fixed) in fixed.iter_mut().enumerate() {
-            let reads = orders.iter().cycle().skip(first).take(orders.len());
-            let bytes = reads
-                .flatten()
-                .map(|sample| fixed.read(&world.store, sample));
-            fixed_fetched[first] += bytes.sum::<u64>() * is_measured;
+        for (fixed, fetched) in fixed.iter_mut().zip(&mut fixed_fetched) {
+            let reads = orders.iter().flatten();
+            let bytes = reads.map(|sample| fixed.read(&world.store, sample));
+            *fetched += bytes.sum::<u64>() * is_measured;
         }
     }
     let (ram, disk) = (ram_bytes / MIB, disk_bytes / MIB);
