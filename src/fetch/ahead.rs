@@ -29,6 +29,8 @@ pub struct Want {
 
 pub struct Exact {
     pub bytes: Range<u64>,
+    /// Whether blocks are fetched whole only while staging RAM is full and the link is not.
+    pub prefers_parts: bool,
     /// Counts the bytes of the parts that are made for it, for as long as they exist.
     pub account: Arc<Counter>,
 }
@@ -90,6 +92,8 @@ impl Fetcher {
             let bytes = bytes_of(index..index + 1, sample.attrs.size);
             self.parts.bytes_in(sample.key, bytes)
         };
+        let has_time =
+            want.exact.is_some() && want.window_bytes < 2 * BLOCK_BYTES && !self.link_is_full();
         let is_stream = want.claim == Claim::Ahead && want.exact.is_none();
         let mut flights = self.flights.lock();
         for index in want.blocks.clone().take(MAX_BLOCKS) {
@@ -133,7 +137,9 @@ impl Fetcher {
                 Presence::Missing if is_stream && in_parts(index) == u64::from(len) => false,
                 Presence::Missing => {
                     // Looking for a home is costly, and has failed lately if parts are in use.
-                    let may_stay = want.exact.is_none() || staged_bytes + in_parts(index) == 0;
+                    let may_stay = want.exact.as_ref().is_none_or(|exact| {
+                        staged_bytes + in_parts(index) == 0 && (has_time || !exact.prefers_parts)
+                    });
                     let reserve = || self.cache.reserve(len, want.claim, may_pass, oracle);
                     match (may_stay.then(reserve).flatten(), &want.exact) {
                         (Some(reserved), _) => {

@@ -57,6 +57,10 @@ impl Plans {
         label.rotates |= replaced.as_ref().is_some_and(|old| old.label.rotates);
         self.last_id += 1;
         let mut plan = Plan::new(self.last_id, label, order, now);
+        // A job sends the beginning of a long order first, under another name.
+        if let Some(latest) = self.all.iter().rfind(|other| other.label.uid == uid) {
+            plan.margins = latest.margins.clone();
+        }
         if let Some(old) = replaced {
             (plan.pace, plan.margins) = (old.pace, old.margins);
             plan.pace.note(now);

@@ -49,8 +49,29 @@ struct Log {
 #[derive(Clone, Copy)]
 struct Place {
     item: Item,
-    /// It was read by more than one load of its sample.
-    repeats: bool,
+    /// Where the last load of its sample ended in it, or 0 if there has been only one.
+    last_end: u32,
+}
+
+impl Place {
+    /// Whether more than one load of its sample has read it.
+    fn repeats(&self) -> bool {
+        self.last_end != 0
+    }
+
+    /// The kernel sometimes reads on past a sample, and the page cache sometimes hides its end. So
+    /// the place ends where the middle one of three loads did. A page less is only its neighbour's.
+    fn read_again(self, mut item: Item) -> Self {
+        let (last_end, mut ends) = (item.end, [self.item.end, self.last_end, item.end]);
+        ends.sort_unstable();
+        item.end = if ends[2] - ends[1] <= 1 {
+            ends[2]
+        } else {
+            ends[1]
+        };
+        item.first = item.first.min(self.item.first);
+        Self { item, last_end }
+    }
 }
 
 struct Recording {
@@ -115,20 +136,16 @@ impl Recording {
         let mut known: Vec<Place> = known.map(|(_, place)| place).collect();
         let mut places = Vec::new();
         for &item in items {
-            let mut place = Place {
-                item,
-                repeats: false,
-            };
+            let mut place = Place { item, last_end: 0 };
             for old in known.extract_if(.., |old| old.item.overlaps(&item)) {
-                self.repeat_balance += i64::from(!old.repeats);
-                place.item.extend(&old.item);
-                place.repeats = true;
+                self.repeat_balance += i64::from(!old.repeats());
+                place = old.read_again(place.item);
             }
             places.push(place);
         }
         // A miss counts double: with a random second sample, half of the places repeat.
-        self.repeat_balance -= 2 * known.iter().filter(|old| !old.repeats).count() as i64;
-        places.extend(known.iter().filter(|old| old.repeats));
+        self.repeat_balance -= 2 * known.iter().filter(|old| !old.repeats()).count() as i64;
+        places.extend(known.iter().filter(|old| old.repeats()));
         let numbered = (0..MAX_PLACES_OF_SAMPLE).zip(places);
         self.places
             .extend(numbered.map(|(number, place)| ((index, number), place)));
@@ -140,7 +157,7 @@ impl Recording {
         let places = places.map(|(_, place)| place);
         let likely = places
             .clone()
-            .filter(|place| place.repeats || self.repeat_balance >= 0);
+            .filter(|place| place.repeats() || self.repeat_balance >= 0);
         match likely.map(|place| place.item).collect::<Vec<_>>() {
             items if items.is_empty() => places.take(1).map(|place| place.item).collect(),
             items => items,
@@ -413,6 +430,25 @@ mod tests {
         loader.load(1, &[400]);
         loader.load(1, &[]);
         assert_eq!(loader.recall(READER.0, 1), [(0, 10)]);
+    }
+
+    #[test]
+    fn a_place_ends_where_most_loads_did() {
+        let mut loader = Loader::new(1 << 20);
+        for (end, expected) in [
+            (40, 40),
+            (20, 20),
+            (19, 20),
+            (50, 20),
+            (20, 20),
+            (30, 20),
+            (30, 30),
+        ] {
+            let start = loader.start(1);
+            loader.read(READER.0, &(5..end));
+            loader.report(&[start]);
+            assert_eq!(loader.recall(READER.0, 1), [(5, expected)]);
+        }
     }
 
     #[test]

@@ -14,7 +14,7 @@ from pathlib import Path
 from ..dataset import KIB, MB, MIB, SAMPLE_BYTES, Sample, Tape
 from ..figure import RATIO, SHARE, Case, Figure, Figures
 from ..mount import Mount, capacity_flags
-from ..readers import batches, check, read_samples
+from ..readers import BATCH, batches, check, read_samples
 from ..rig import Rig
 
 RATE = 100 * MB
@@ -51,7 +51,9 @@ def plan_ranges(mount: Mount, sample: Sample, records: Sequence[Record]) -> None
 
 
 def dealt(order: Sequence[Record], readers: int) -> list[list[Record]]:
-    return [list(itertools.chain(*batches(order)[at::readers])) for at in range(readers)]
+    return [
+        [it for n, it in enumerate(order) if n // BATCH % readers == at] for at in range(readers)
+    ]
 
 
 def records(rig: Rig, how: str) -> Figures:

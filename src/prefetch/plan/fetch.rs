@@ -16,6 +16,8 @@ use std::sync::Arc;
 const MAX_REQUEST_BYTES: u64 = 4 << 20;
 /// Entries that are looked at for the neighbours of a byte range.
 const MAX_NEIGHBOURS: usize = 1024;
+const SHORT_RANGE_PAGES: u32 = BLOCK_PAGES / 4;
+const MANY_WAITS: u64 = 256;
 /// A byte range that is longer than this is also read ahead as a stream, from disk too.
 const LONG_RANGE_BYTES: u64 = 1 << 20;
 
@@ -46,6 +48,7 @@ impl Plan {
             self.requesting = (!is_requested).then_some(range);
             exact = Some(Exact {
                 bytes,
+                prefers_parts: self.prefers_parts(at, range),
                 account: self.part_bytes.clone(),
             });
         }
@@ -58,6 +61,16 @@ impl Plan {
             exact,
         };
         Some(Request { id, want })
+    }
+
+    /// Whole blocks would double the traffic for a short range, so the cache is filled with those
+    /// only as far as the link has time to spare. Readers who wait even so gain by filling it first.
+    fn prefers_parts(&self, at: u32, with_neighbours: Item) -> bool {
+        let item = self.order.items[at as usize];
+        let is_behind = self.waited_reads >= MANY_WAITS && self.waited_reads > self.reads / 4;
+        item.end - item.first <= SHORT_RANGE_PAGES
+            && with_neighbours == self.margins.around(item)
+            && !is_behind
     }
 
     /// The byte range at `at`, and the entries after it in its lane for as long as each continues

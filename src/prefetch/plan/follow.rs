@@ -3,20 +3,19 @@
 //! Readers are found by their reads being in step with the order, not by where they were last. So a
 //! plan follows a resumed job or an early break, and is not moved by another job's reads of its files.
 
-use super::{Plan, margins::MAX_MARGIN};
+use super::Plan;
 use crate::{
     cache::bytes_of,
     prefetch::{
         Item,
-        order::FEW,
-        reads::{History, MAX_THREADS, Read, SILENCE, Spot},
+        reads::{History, MAX_THREADS, Read, SILENCE},
     },
 };
 use std::{ops::Range, time::Duration};
 use tokio::time::Instant;
 
 /// A read is in step if its thread's last read, or anyone's recent read, is this few entries before.
-const OWN_STEP: usize = 8;
+pub(super) const OWN_STEP: usize = 8;
 const ANY_STEP: usize = 4;
 /// A thread's score rises with each read in step and falls with each other read of the plan's files.
 const FOLLOWS: u8 = 2;
@@ -24,8 +23,6 @@ const SURELY_FOLLOWS: u8 = 5;
 const MAX_SCORE: u8 = 8;
 /// How far past the readers a read is believed without being sure of its thread.
 pub(super) const REACH: u32 = 8192;
-/// Ranges that explain a read to within this many pages of the best are equally likely.
-const SLACK_PAGES: u32 = 2;
 /// A thread that moves on by more entries than this has leapt.
 const MAX_STEP: u32 = 256;
 const MIN_REACH: u32 = 64;
@@ -36,7 +33,7 @@ pub(super) struct Reader {
     score: u8,
     /// The entry that it is reading, and the last one that it read in step.
     pub current: Option<u32>,
-    position: Option<u32>,
+    pub position: Option<u32>,
     /// The pages that the kernel has asked for since `current` was reached.
     asked: Range<u32>,
     /// The entries before `current`, the latest first.
@@ -67,7 +64,7 @@ impl Plan {
             }
         }
         let epoch = self.order.epoch(self.order.epoch_of(self.low));
-        let candidates = self.candidates(&spot);
+        let candidates = self.candidates(read.thread, &spot);
         if candidates.is_empty() {
             return false;
         }
@@ -142,59 +139,6 @@ impl Plan {
         true
     }
 
-    /// The first few entries from `low` on that a read may be for, and then one that the readers
-    /// have passed in this epoch. Of byte ranges, only those that explain the most of it count: a
-    /// read also overlaps the neighbours of its own range.
-    fn candidates(&self, spot: &Spot) -> Vec<u32> {
-        let epoch_start = self.order.epoch(self.order.epoch_of(self.low)).start;
-        let explained = |at: u32| {
-            let item = self.margins.around(self.order.items[at as usize]);
-            item.end
-                .min(spot.pages.end)
-                .saturating_sub(item.first.max(spot.pages.start))
-        };
-        let ranges = self.order.range_positions(spot, epoch_start);
-        let ranges: Vec<_> = ranges.map(|at| (at, explained(at))).collect();
-        let best = ranges
-            .iter()
-            .map(|range| range.1)
-            .max()
-            .filter(|_| self.margins.are_known());
-        let ranges = ranges
-            .iter()
-            .filter(|range| range.1 + SLACK_PAGES >= best.unwrap_or(0));
-        let behind = self.order.whole_positions(spot.file, epoch_start).next();
-        let mut all: Vec<_> = (ranges.map(|range| range.0))
-            .chain(behind.filter(|&at| at < self.low))
-            .chain(self.order.whole_positions(spot.file, self.low))
-            .collect();
-        all.sort_unstable();
-        let (behind, ahead) = all.split_at(all.partition_point(|&at| at < self.low));
-        ahead
-            .iter()
-            .take(FEW)
-            .chain(behind.first())
-            .copied()
-            .collect()
-    }
-
-    /// Whether a read by the thread that is at the entry `current` is still for that entry. The
-    /// kernel reads past a byte range, into others that the thread is not about to read.
-    fn is_for(&self, current: u32, spot: &Spot) -> bool {
-        let item = self.order.items[current as usize];
-        if item.is_whole() {
-            return item.covers(spot);
-        }
-        let next = self.order.items[current as usize + 1..]
-            .iter()
-            .take(OWN_STEP);
-        let is_next = || next.clone().any(|next| next.covers(spot));
-        let expected = self.margins.around(item);
-        (item.file == spot.file && spot.pages.is_empty())
-            || (expected.covers(spot) && spot.pages.end <= expected.end)
-            || (MAX_MARGIN.around(item).covers(spot) && !is_next())
-    }
-
     /// Notes a read that no plan has claimed. It may be the first of a new reader.
     pub fn see_stray(&mut self, read: &Read, is_new: bool, now: Instant) {
         if is_new {
@@ -207,7 +151,7 @@ impl Plan {
     }
 
     fn touch_nearby(&mut self, read: &Read, now: Instant) -> bool {
-        let positions = self.candidates(&read.spot());
+        let positions = self.candidates(read.thread, &read.spot());
         // The same file in a later epoch is only meant once this one is all but over.
         let epoch = self.order.epoch(
             self.order.epoch_of(
@@ -269,7 +213,11 @@ impl Plan {
             .items
             .get(left as usize + 1)
             .is_some_and(|next| next.touches(&item));
-        if !item.is_whole() && is_alone && self.margins.observe(item, asked) {
+        if !item.is_whole()
+            && is_alone
+            && asked.start <= item.first + 1
+            && self.margins.observe(item, asked)
+        {
             self.lanes.repeat_from(self.low);
         }
         // A range keeps its parts a little longer, for reads that have been overtaken.
@@ -287,7 +235,9 @@ impl Plan {
     /// Moves the lane of the entry `at` there, and lets go of what its reader has passed over.
     fn advance_lane(&mut self, from: Option<u32>, at: u32) {
         let offset = self.order.offset_in_epoch(at);
-        if let Some(from) = from.filter(|&from| from < at && at - from <= offset) {
+        if let Some(from) =
+            from.filter(|&from| !self.has_barrier && from < at && at - from <= offset)
+        {
             self.lanes
                 .see_step(offset - (at - from), offset, self.followers);
         }
@@ -308,6 +258,9 @@ impl Plan {
     /// The first `position` entries have been read.
     pub fn report(&mut self, position: u32, now: Instant) {
         self.skip_to(position.min(self.order.len()));
+        if !std::mem::replace(&mut self.has_barrier, true) {
+            self.lanes.forget_stride();
+        }
         self.surely_followed = Some(now);
         self.pace.note(now);
     }

@@ -9,7 +9,7 @@ use crate::prefetch::{Item, sweep::Sweep};
 /// A stride gains a vote with each new batch that bears it out, and loses several with any read
 /// that does not.
 const VOTES_NEEDED: u32 = 8;
-const VOTES_LOST: u32 = 3;
+const VOTES_LOST: u32 = 8;
 const MAX_VOTES: u32 = 32;
 const MAX_LANES: u32 = 256;
 
@@ -96,6 +96,10 @@ impl Lanes {
         } else if from / likely.batch != to / likely.batch {
             *votes = MAX_VOTES.min(*votes + 1);
         }
+    }
+
+    pub fn forget_stride(&mut self) {
+        self.likely.1 = 0;
     }
 
     /// Notes that the entry at `position`, and at `offset` in its epoch, has been read.

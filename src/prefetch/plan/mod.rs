@@ -4,6 +4,7 @@ mod fetch;
 mod follow;
 mod lanes;
 mod margins;
+mod matching;
 mod report;
 
 use super::{
@@ -90,6 +91,8 @@ pub struct Plan {
     /// The byte range and its neighbours that `next` has just asked for.
     requesting: Option<Item>,
     readers: HashMap<u32, Reader>,
+    /// A client reports one position for all readers, as it can for a loader whose workers keep together.
+    has_barrier: bool,
     /// How many of the readers were in step when the round began.
     followers: u32,
     /// Of all threads together. A new thread starts with it.
@@ -129,6 +132,7 @@ impl Plan {
             part_bytes: Arc::default(),
             requesting: None,
             readers: HashMap::default(),
+            has_barrier: false,
             followers: 0,
             score: 0,
             followed_since: None,
