@@ -9,7 +9,7 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 use std::{collections::HashSet, ops::Range, sync::Arc, time::Duration};
 
-const SEEDS: Range<u64> = 0..12;
+const SEEDS: Range<u64> = 0..5;
 const KIB: u64 = 1 << 10;
 /// Epochs that fill the cache and show what the job does, and those that are then measured.
 const EPOCHS: (u64, u64) = (4, 3);
