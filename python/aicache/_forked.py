@@ -24,13 +24,15 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
+from . import _seccomp
+from ._seccomp import WRITING
+
 # The fork is stuck, perhaps on a thread that did not come with it, if a message takes this long.
 _PATIENCE_SECONDS = 60
 _NUDGES_IN_A_DEADLOCK = 10
 _IDLE_CPU_SECONDS = 0.001
 _ITEMS_A_MESSAGE = 32
 _PIPE_BYTES = 65536
-WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _FORBIDDEN = frozenset(
     [
         "os.exec",
@@ -141,7 +143,10 @@ class Fork:
 
 
 class Stream(Fork):
-    """The items of `produce()`. Python refuses it writes to files, sockets and new programs."""
+    """The items of `produce()`, which is refused writes to files, sockets and new programs.
+
+    Python refuses them with a reason, and seccomp, where there is any, refuses them to C code too.
+    """
 
     def __init__(self, produce: Callable[[], Iterator[Any]]) -> None:
         super().__init__(lambda channel: _stream(produce, channel))
@@ -161,6 +166,8 @@ class Stream(Fork):
 
 
 def _stream(produce: Callable[[], Iterator[Any]], channel: Channel) -> None:
+    with suppress(_seccomp.Unavailable):
+        _seccomp.confine(channel.descriptors[0])
     sys.addaudithook(_refuse_side_effects)
 
     def send(message: Any) -> None:

@@ -11,14 +11,17 @@ import ctypes
 import errno
 import os
 import signal
+import stat
 import struct
 import sys
 from typing import Any, Callable
 
 from ._faults import Code
 
-READ, OPEN, MMAP, PREAD, OPENAT = 0, 2, 9, 17, 257
-AT_FDCWD = -100
+READ, _OPEN, MMAP, PREAD, _OPENAT = 0, 2, 9, 17, 257
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_AT_FDCWD = -100
+_HARMLESS_DEVICES = (b"/dev/null", b"/dev/zero", b"/dev/random", b"/dev/urandom")
 
 # The numbers in this module are those of x86-64.
 _ALLOWED = {
@@ -76,21 +79,48 @@ def call(number: int, *arguments: int) -> int:
     return -ctypes.get_errno() if result == -1 else result
 
 
+def open_file(name: bytes, flags: int) -> int:
+    text = ctypes.create_string_buffer(name)
+    return call(_OPENAT, _AT_FDCWD, ctypes.addressof(text), flags)
+
+
+def open_if_harmless(name: bytes, flags: int) -> int:
+    """Refuses writing, and also a pipe or a device, whose opening another process may feel."""
+    if flags & WRITING:
+        return -errno.EACCES
+    mode = os.stat(name).st_mode
+    is_harmless = stat.S_ISREG(mode) or stat.S_ISDIR(mode) or name in _HARMLESS_DEVICES
+    return open_file(name, flags) if is_harmless else -errno.EACCES
+
+
 def confine(
-    channel: int, on_call: Callable[..., int], on_fault: Callable[[int, Code], bool]
+    channel: int,
+    on_open: Callable[[bytes, int], int] = open_if_harmless,
+    on_call: Callable[..., int] = call,
+    on_fault: Callable[[int, Code], bool] = lambda _address, _code: False,
 ) -> None:
     """Confines this process, which must have one thread, for the rest of its life.
 
-    `on_call(number, *six_arguments)` answers each trapped call, but for reads of `channel`.
+    `on_open(path, flags)` answers each open.
+    `on_call(number, *six_arguments)` answers each read and map, but for reads of `channel`.
     `on_fault(address, code)` says whether it has made the address readable. If not, the process ends.
     """
     if os.uname().machine != "x86_64" or ctypes.sizeof(ctypes.c_void_p) != 8:
         raise Unavailable("a dry run needs x86-64")
 
+    def answer(number: int, *words: int) -> int:
+        if number not in (_OPEN, _OPENAT):
+            return on_call(number, *words)
+        at, address, flags, *_ = words if number == _OPENAT else (_AT_FDCWD, *words)
+        directory, name = ctypes.c_int(at).value, ctypes.string_at(address)
+        if directory != _AT_FDCWD:
+            name = os.path.join(os.readlink(b"/proc/self/fd/%d" % directory), name)
+        return on_open(name, flags)
+
     def trapped(_signal: int, _info: int, context: int) -> None:
         r = _Registers.from_address(context + _REGISTERS_AT)
         try:
-            r[_RAX] = on_call(r[_RAX], r[_RDI], r[_RSI], r[_RDX], r[_R10], r[_R8], r[_R9])
+            r[_RAX] = answer(r[_RAX], r[_RDI], r[_RSI], r[_RDX], r[_R10], r[_R8], r[_R9])
         except OSError as error:
             r[_RAX] = -(error.errno or errno.EIO)
         except BaseException:
@@ -152,8 +182,8 @@ def _program(channel: int) -> list[bytes]:
     rules: dict[int, tuple[list[bytes], int]] = {
         READ: (marked(0) + allow_if(low(0), _IF_EQUAL, channel), _TRAP),
         PREAD: (marked(0), _TRAP),
-        OPEN: ([], _TRAP),
-        OPENAT: (marked(0), _TRAP),
+        _OPEN: ([], _TRAP),
+        _OPENAT: (marked(0), _TRAP),
         MMAP: (marked(4) + allow_if(low(3), _IF_ANY_BIT, _MAP_ANONYMOUS), _TRAP),
         _MADVISE: (allow_if(low(2), _IF_EQUAL, _MADV_DONTNEED), _ERRNO),
         _FCNTL: ([line for c in commands for line in allow_if(low(1), _IF_EQUAL, c)], _ERRNO),

@@ -12,7 +12,6 @@ import errno
 import mmap
 import os
 import resource
-import stat
 import sys
 from bisect import bisect_right, insort
 from typing import Any, NamedTuple, Sequence, Tuple
@@ -20,7 +19,7 @@ from typing import Any, NamedTuple, Sequence, Tuple
 from . import _faults, _forked, _seccomp
 from ._mounts import Mounts, visible
 from ._records import suffix
-from ._seccomp import AT_FDCWD, MMAP, OPEN, OPENAT, PREAD, READ, call
+from ._seccomp import MMAP, PREAD, READ, WRITING, call, open_file
 from ._shared import unnamed_file
 
 Range = Tuple[str, int, int]
@@ -31,8 +30,7 @@ _BLANK = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
 # New maps of a mount are put from here up, where the kernel puts nothing by itself. So an address
 # that we remember is never reused for other memory after its map has gone.
 _FIRST_MAP_ADDRESS = 1 << 44
-_HARMLESS_DEVICES = (b"/dev/null", b"/dev/zero", b"/dev/random", b"/dev/urandom")
-_NOT_FOR_DATA = _forked.WRITING | os.O_DIRECTORY | os.O_PATH
+_NOT_FOR_DATA = WRITING | os.O_DIRECTORY | os.O_PATH
 
 _MAX_FILLED_PAGES = 32768
 _MAX_VIEW_BYTES = 256 << 20
@@ -87,7 +85,7 @@ class Watcher:
         self._record_sites: set[_faults.Site] = set()  # those that the script does not know
         for region in self._maps:
             _libc.mprotect(region.start, region.end - region.start, 0)
-        _seccomp.confine(channel, self._on_call, self._on_fault)
+        _seccomp.confine(channel, self._on_open, self._on_call, self._on_fault)
         sys.addaudithook(self._on_audit)
 
     def run(self, dataset: Any, key: Any, script: Script | None) -> None:
@@ -152,7 +150,7 @@ class Watcher:
                 self._blank.add(start)
 
     def _restore_map(self, region: _forked.Region) -> None:
-        descriptor = _open(os.fsencode(region.path), os.O_RDONLY)
+        descriptor = open_file(os.fsencode(region.path), os.O_RDONLY)
         start, length, flags = region.start, region.end - region.start, mmap.MAP_PRIVATE
         call(MMAP, start, length, 0, flags | _MAP_FIXED, descriptor, region.offset)
         os.close(descriptor)
@@ -195,10 +193,6 @@ class Watcher:
                 raise _Stop
 
     def _on_call(self, number: int, a: int, b: int, c: int, d: int, e: int, f: int) -> int:
-        if number == OPENAT:
-            return self._open(ctypes.c_int(a).value, ctypes.string_at(b), c)
-        if number == OPEN:
-            return self._open(AT_FDCWD, ctypes.string_at(a), b)
         descriptor = ctypes.c_int(e if number == MMAP else a).value
         path = os.readlink(f"/proc/self/fd/{descriptor}")
         is_index = self._script is not None and suffix(path) in self._script.indexes
@@ -208,26 +202,21 @@ class Watcher:
             return self._map(path, descriptor, f, b, d)
         return self._read(path, descriptor, b, c, d if number == PREAD else None)
 
-    def _open(self, directory: int, name: bytes, flags: int) -> int:
-        if flags & _forked.WRITING:
-            return _open(os.fsencode(os.devnull), os.O_RDWR)
-        if directory != AT_FDCWD:
-            name = os.path.join(os.readlink(b"/proc/self/fd/%d" % directory), name)
+    def _on_open(self, name: bytes, flags: int) -> int:
+        if flags & WRITING:
+            return open_file(os.fsencode(os.devnull), os.O_RDWR)
         path, script = os.fsdecode(name), self._script
         if flags & _NOT_FOR_DATA:
-            return _open(name, flags)
+            return open_file(name, flags)
         if not self._is_on_mount(path):
-            # Opening a pipe or a device may be felt by another process.
-            mode = os.stat(name).st_mode
-            is_harmless = stat.S_ISREG(mode) or stat.S_ISDIR(mode) or name in _HARMLESS_DEVICES
-            return _open(name, flags) if is_harmless else -errno.EACCES
+            return _seccomp.open_if_harmless(name, flags)
         if script is not None and suffix(path) in script.ranged:
-            return _open(name, flags)
+            return open_file(name, flags)
         if path not in self.opened:
             self.opened.append(path)
             if script is not None and len(self.opened) == script.depth:
                 return -errno.ENOENT
-        return _open(name, flags) if script is None else self._open_stand_in(path, script)
+        return open_file(name, flags) if script is None else self._open_stand_in(path, script)
 
     def _open_stand_in(self, path: str, script: Script) -> int:
         """A sample that catches its stop and tries again also comes here, and so comes to an end."""
@@ -240,7 +229,7 @@ class Watcher:
             descriptor = unnamed_file()
             os.write(descriptor, contents)
             self._stand_ins[contents] = b"/proc/self/fd/%d" % descriptor
-        return _open(self._stand_ins[contents], os.O_RDONLY)
+        return open_file(self._stand_ins[contents], os.O_RDONLY)
 
     def _read(self, path: str, descriptor: int, buffer: int, count: int, at: int | None) -> int:
         offset = os.lseek(descriptor, 0, os.SEEK_CUR) if at is None else at
@@ -315,18 +304,13 @@ class Watcher:
         return site in sites.lookups or site not in neighbours
 
     def _fill(self, page: int, path: str, offset: int) -> None:
-        descriptor = _open(os.fsencode(path), os.O_RDONLY)
+        descriptor = open_file(os.fsencode(path), os.O_RDONLY)
         _libc.mprotect(page, _PAGE, mmap.PROT_READ | mmap.PROT_WRITE)
         call(PREAD, descriptor, page, _PAGE, offset)
         os.close(descriptor)
         self._filled.add(page)
         self.short_reads += (path, offset) not in self._read_pages
         self._read_pages.add((path, offset))
-
-
-def _open(name: bytes, flags: int) -> int:
-    text = ctypes.create_string_buffer(name)
-    return call(OPENAT, AT_FDCWD, ctypes.addressof(text), flags)
 
 
 def _load(dataset: Any, key: Any) -> Any:

@@ -1,3 +1,5 @@
+import ctypes
+import errno
 import multiprocessing
 import os
 import subprocess
@@ -5,7 +7,7 @@ import threading
 
 import pytest
 
-from aicache import _forked
+from aicache import _forked, _seccomp
 
 
 def drain(produce):
@@ -50,6 +52,27 @@ def test_the_jobs_files_are_out_of_reach(tmp_path, effect):
     with pytest.raises(_forked.Failed, match="effect outside"):
         drain(lambda: [effect(path)])
     assert path.read_text() == "old"
+
+
+def test_c_code_reads_the_jobs_files_and_cannot_change_them(tmp_path):
+    path, libc = tmp_path / "state", ctypes.CDLL(None, use_errno=True)
+    path.write_text("old")
+
+    def produce():
+        for name, flags in [(path, os.O_WRONLY | os.O_TRUNC), (tmp_path / "new", os.O_CREAT)]:
+            yield libc.open(os.fsencode(name), flags, 0o600), ctypes.get_errno()
+        libc.unlink(os.fsencode(path))
+        yield path.read_text()
+
+    assert drain(produce) == [(-1, errno.EACCES), (-1, errno.EACCES), "old"]
+    assert [(it.name, it.read_text()) for it in tmp_path.iterdir()] == [("state", "old")]
+
+
+def test_without_seccomp_a_stream_runs_and_python_still_refuses_writes(monkeypatch, tmp_path):
+    monkeypatch.setattr(_seccomp, "_MODE_FILTER", 99)  # which the kernel refuses
+    assert drain(lambda: range(3)) == [0, 1, 2]
+    with pytest.raises(_forked.Failed, match="effect outside"):
+        drain(lambda: [(tmp_path / "new").touch()])
 
 
 def test_shared_memory_is_out_of_reach():
