@@ -56,6 +56,10 @@ class Order(ABC):
     def describe(self, has_plan: bool) -> tuple[str, str | None]:
         """For `aicache stats`: how its entries were found, and why any are missing."""
 
+    def is_over(self, steps: int) -> bool:
+        """Whether there is nothing more to report once that many steps are done."""
+        return False
+
     def cancel(self) -> None:
         """Makes `steps` end soon."""
         self.cancelled = True
@@ -209,7 +213,7 @@ class Feed:
                     _control.request(point, header)
 
     def _follow(self, order: Order) -> Order | None:
-        """Reports the position of `order` until the queue has what comes after it."""
+        """Reports the position of `order` while that can change, and returns what comes after it."""
         while True:
             if self._sent:
                 with _notice.contained("cannot report a position"):
@@ -229,6 +233,8 @@ class Feed:
                 self._reported[point] = position
                 if not _report(point, self._name, position):
                     order.on_lapsed()
+        if order.is_over(steps):
+            self._sent = {}
 
     def _forget_all_but(self, kept: set[tuple[str, str | None]]) -> None:
         for point, name in self._held - kept:

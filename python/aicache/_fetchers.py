@@ -18,7 +18,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence, Tuple
 
 from . import _advice, _control, _datasets, _notice, _recordings, _samplers
 from ._recordings import NO_SAMPLE
-from ._shared import SharedValue
+from ._shared import Value
 
 _MARK = "_aicache_observed"
 # The daemon drops the log of a thread that has been silent for twice this time.
@@ -61,7 +61,7 @@ def _is_power_of_two(number: int) -> bool:
 class Observer:
     """Stands in for a collate function, and carries out a loader's settings around each batch."""
 
-    def __init__(self, collate: Callable[[Any], Any], settings: SharedValue | None) -> None:
+    def __init__(self, collate: Callable[[Any], Any], settings: Value | None) -> None:
         self._collate = collate
         self._shared = settings
         self._settings = Settings({}, ())

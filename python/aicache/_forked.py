@@ -8,12 +8,14 @@ there, and nowhere else.
 from __future__ import annotations
 
 import ctypes
+import errno
 import fcntl
 import gc
 import io
 import mmap
 import os
 import pickle
+import resource
 import select
 import signal
 import stat
@@ -33,6 +35,8 @@ _NUDGES_IN_A_DEADLOCK = 10
 _IDLE_CPU_SECONDS = 0.001
 _ITEMS_A_MESSAGE = 32
 _PIPE_BYTES = 65536
+# A fork holds two descriptors, so all of them take at most an eighth of those that the job may have.
+_ALLOWED_DESCRIPTORS_A_FORK = 16
 _FORBIDDEN = frozenset(
     [
         "os.exec",
@@ -53,6 +57,7 @@ _FORBIDDEN = frozenset(
     ]
 )
 _libc = ctypes.CDLL(None)
+_open_forks: set[Fork] = set()
 
 
 class Failed(Exception):
@@ -97,10 +102,14 @@ class Fork:
     """
 
     def __init__(self, main: Callable[[Channel], None], keeps_files: bool = False) -> None:
+        allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if len(_open_forks) * _ALLOWED_DESCRIPTORS_A_FORK >= allowed:
+            raise OSError(errno.EMFILE, "too many loaders are being planned at once")
         (from_fork, to_job), (from_job, to_fork) = os.pipe(), os.pipe()
         self.channel = Channel(from_fork, to_fork)
         self._descriptors = [from_fork, to_fork]
         self._pid = 0
+        _open_forks.add(self)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             self._pid = os.fork()
@@ -137,6 +146,7 @@ class Fork:
         pid, self._pid = self._pid, 0
         while self._descriptors:
             os.close(self._descriptors.pop())
+        _open_forks.discard(self)
         if pid:
             with suppress(ChildProcessError):
                 os.waitpid(pid, 0)

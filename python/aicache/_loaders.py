@@ -121,7 +121,7 @@ class _Watch:
     def observe_fetches(self, iterator: Any) -> None:
         """Call it before `iterator` has made its workers."""
         if not self.stepped_aside and not _is_iterable(iterator):
-            settings = self.history.knowledge.prepare(iterator._dataset)
+            settings = self.history.knowledge.prepare(iterator._dataset, iterator._num_workers > 0)
             if settings is not None:
                 iterator._collate_fn = Observer(iterator._collate_fn, settings)
 
@@ -270,6 +270,9 @@ class _LoaderOrder(Order):
         if self._cursor() is None:
             return len(self._digests)  # the iterator has gone, so the rest will not be read
         return min(self.asked - self._first - self._in_flight, len(self._digests))
+
+    def is_over(self, steps: int) -> bool:
+        return steps >= len(self._digests)
 
     def describe(self, has_plan: bool) -> tuple[str, str | None]:
         return self._lookup.describe(has_plan)

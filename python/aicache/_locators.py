@@ -7,8 +7,9 @@ as it is read. Recording starts with the first batch, and stops once a dry run i
 from __future__ import annotations
 
 import os
+import weakref
 from contextlib import suppress
-from typing import Any
+from typing import Any, Callable
 
 from . import _control, _datasets, _mounts, _naming, _notice, _recordings
 from ._datasets import Address, Locator
@@ -16,7 +17,7 @@ from ._dry_run import NOTHING_READ
 from ._fetchers import Settings
 from ._learned import Learner, Memory, Session
 from ._records import Entry, Records
-from ._shared import SharedValue
+from ._shared import SharedValue, Value
 
 # A recording is said to be in use once it knows one in this many of an order's samples.
 _SAMPLES_A_RECORDED_ONE = 8
@@ -54,9 +55,10 @@ class Knowledge:
         self.has_entries = False  # whether any have been looked at for ranges
         self._visible: list[str] = []
         self._takes_records: dict[str, bool] = {}
-        self._settings: SharedValue | None = None
+        # The iterators own it, so that a loader holds no descriptor between its epochs.
+        self._settings: Callable[[], Value | None] = lambda: None
 
-    def prepare(self, dataset: Any) -> SharedValue | None:
+    def prepare(self, dataset: Any, has_workers: bool) -> Value | None:
         """The settings for a new iterator's workers, or None if they could have no use for any."""
         leaves = _datasets.leaves(dataset)
         if all(_datasets.method(leaf) == _datasets.SAMPLES for leaf in leaves.values()):
@@ -70,10 +72,12 @@ class Knowledge:
         is_settled = self.has_entries and not self.ranged
         if is_settled and not any(it.memory.needs_recording for it in self.parts.values()):
             return None
-        if self._settings is None:
-            self._settings = SharedValue()
+        settings, kind = self._settings(), SharedValue if has_workers else Value
+        if settings is None or type(settings) is not kind:
+            settings = kind()
+            self._settings = weakref.ref(settings)
         self.publish()
-        return self._settings
+        return settings
 
     def part(self, address: Address, dataset: Any) -> _Part:
         memory, part = self.learner.memory(dataset), self.parts.get(address)
@@ -86,13 +90,14 @@ class Knowledge:
         return [it for it in part.points(self._visible) if self._takes_records.get(it, True)]
 
     def publish(self) -> None:
-        if self._settings is not None:
+        settings = self._settings()
+        if settings is not None:
             recorded = {
                 address: (part.identity.name, points)
                 for address, part in self.parts.copy().items()
                 if (points := self.points(part))
             }
-            self._settings.set(tuple(Settings(recorded, list(self.ranged))))
+            settings.set(tuple(Settings(recorded, list(self.ranged))))
 
     def stop_recording(self) -> None:
         self._visible = []

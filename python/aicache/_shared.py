@@ -1,6 +1,6 @@
 """A value that a loader's process sets and its workers read, however they were started.
 
-It lives in an unnamed file, so it needs no lock and leaves nothing behind.
+For workers it lives in an unnamed file, so it needs no lock and leaves nothing behind.
 """
 
 from __future__ import annotations
@@ -28,13 +28,24 @@ def unnamed_file() -> int:
     return os.open("/dev/shm", os.O_RDWR | os.O_TMPFILE, 0o600)
 
 
-class SharedValue:
+class Value:
+    """It is for a loader without workers, and holds no descriptor."""
+
+    _value: Any = None
+
+    def set(self, value: Any) -> None:
+        self._value = value
+
+    def get(self) -> Any:
+        return self._value
+
+
+class SharedValue(Value):
     """It can be pickled only for a process that is being started."""
 
     def __init__(self, duplicate: Any = None) -> None:
         self._descriptor: int = unnamed_file() if duplicate is None else duplicate.detach()
         self._header = b""
-        self._value: Any = None
         weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:

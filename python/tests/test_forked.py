@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import subprocess
 import threading
+from contextlib import closing
 
 import pytest
 
@@ -87,3 +88,12 @@ def test_a_fork_that_is_stuck_ends_by_itself(monkeypatch):
     monkeypatch.setattr(_forked, "_PATIENCE_SECONDS", 1)
     with pytest.raises(_forked.Failed, match="it waits"):
         drain(lambda: [threading.Event().wait()])
+
+
+def test_forks_leave_most_descriptors_to_the_job(monkeypatch):
+    monkeypatch.setattr(_forked, "_open_forks", set())
+    monkeypatch.setattr(_forked.resource, "getrlimit", lambda _: (32, 32))
+    first, second = _forked.Stream(list), _forked.Stream(list)
+    with closing(first), closing(second), pytest.raises(OSError, match="too many loaders"):
+        _forked.Stream(list)
+    assert drain(lambda: [1]) == [1]

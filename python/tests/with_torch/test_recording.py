@@ -278,3 +278,22 @@ def test_the_kernel_stops_reading_past_records_unless_they_take_many_reads(
             assert asked() - before == RECORD_BYTES
         else:
             wait_for(lambda: asked() - before > RECORD_BYTES)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_holds_no_descriptor_and_does_not_poll_after_its_epoch(
+    mount, epoch, wait_for, workers
+):
+    def unnamed_files():
+        gc.collect()
+        links = [os.path.realpath(f"/proc/self/fd/{it}") for it in os.listdir("/proc/self/fd")]
+        return sum("memfd:aicache" in link for link in links)
+
+    before, feeds = unnamed_files(), _feed._feeds.copy()
+    dataset = aicache.attach(Files(mount.root), lambda n: mount.root / f"train/{n}")
+    loader = data.DataLoader(dataset, 5, num_workers=workers)
+    epoch(loader)
+    wait_for(lambda: unnamed_files() <= before)
+    (feed,) = _feed._feeds.copy() - feeds
+    wait_for(lambda: not feed._sent)  # it then waits for its next order with no timeout
+    assert len(mount.plans("name")) == 1
