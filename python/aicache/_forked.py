@@ -15,6 +15,7 @@ import io
 import mmap
 import os
 import pickle
+import re
 import resource
 import select
 import signal
@@ -22,11 +23,12 @@ import stat
 import sys
 import threading
 import time
+import warnings
 from contextlib import suppress
 from types import FrameType
 from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
-from . import _seccomp
+from . import _hook, _seccomp
 from ._seccomp import WRITING
 
 # The fork is stuck, perhaps on a thread that did not come with it, if a message takes this long.
@@ -56,6 +58,7 @@ _FORBIDDEN = frozenset(
         "subprocess.Popen",
     ]
 )
+_IGNORE_OUR_WARNINGS = ("ignore", None, DeprecationWarning, re.compile(re.escape(__name__)), 0)
 _libc = ctypes.CDLL(None)
 _open_forks: set[Fork] = set()
 
@@ -96,12 +99,15 @@ class Channel:
 
 
 class Fork:
-    """Runs `main` at once, in a sealed fork. `close` must follow.
+    """Runs `confine` at once in a sealed fork, and then the function that it returns.
 
+    The job's own hooks for a fork run between the two. `close` must follow.
     With `keeps_files`, the fork can read the files that the job has open, at offsets of its own.
     """
 
-    def __init__(self, main: Callable[[Channel], None], keeps_files: bool = False) -> None:
+    def __init__(
+        self, confine: Callable[[Channel], Callable[[], None]], keeps_files: bool = False
+    ) -> None:
         allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         if len(_open_forks) * _ALLOWED_DESCRIPTORS_A_FORK >= allowed:
             raise OSError(errno.EMFILE, "too many loaders are being planned at once")
@@ -110,13 +116,23 @@ class Fork:
         self._descriptors = [from_fork, to_fork]
         self._pid = 0
         _open_forks.add(self)
+        main: Callable[[], None]
+
+        def begin() -> None:
+            nonlocal main
+            try:
+                _seal((from_job, to_job), keeps_files)
+                _restart_openmp()
+                main = confine(Channel(from_job, to_job))
+            except BaseException:
+                os._exit(0)
+
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            self._pid = os.fork()
+            self._pid = _fork(begin)
             if self._pid == 0:
                 try:
-                    _seal((from_job, to_job), keeps_files)
-                    main(Channel(from_job, to_job))
+                    main()
                 finally:
                     os._exit(0)
         except OSError:
@@ -152,6 +168,20 @@ class Fork:
                 os.waitpid(pid, 0)
 
 
+def _fork(first: Callable[[], None]) -> int:
+    """The fork calls `first` before the job's hooks. Python does not warn the job about threads."""
+    # `catch_warnings` would undo other threads' changes, and have earlier warnings shown again.
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORE_OUR_WARNINGS)
+    _hook.first_in_fork[threading.get_ident()] = first
+    try:
+        return os.fork()
+    finally:
+        _hook.first_in_fork.pop(threading.get_ident(), None)
+        with suppress(ValueError):
+            filters.remove(_IGNORE_OUR_WARNINGS)
+
+
 class Stream(Fork):
     """The items of `produce()`, which is refused writes to files, sockets and new programs.
 
@@ -159,7 +189,13 @@ class Stream(Fork):
     """
 
     def __init__(self, produce: Callable[[], Iterator[Any]]) -> None:
-        super().__init__(lambda channel: _stream(produce, channel))
+        def confine(channel: Channel) -> Callable[[], None]:
+            with suppress(_seccomp.Unavailable):
+                _seccomp.confine(channel.descriptors[0])
+            sys.addaudithook(_refuse_side_effects)
+            return lambda: _stream(produce, channel)
+
+        super().__init__(confine)
 
     def __iter__(self) -> Iterator[Any]:
         while True:
@@ -176,10 +212,6 @@ class Stream(Fork):
 
 
 def _stream(produce: Callable[[], Iterator[Any]], channel: Channel) -> None:
-    with suppress(_seccomp.Unavailable):
-        _seccomp.confine(channel.descriptors[0])
-    sys.addaudithook(_refuse_side_effects)
-
     def send(message: Any) -> None:
         signal.alarm(0)
         channel.send(message)
@@ -263,6 +295,16 @@ def _seal(pipes: tuple[int, int], keeps_files: bool) -> None:
     for start, end, access, _, _ in regions([" rw-s ", " rwxs "]):
         if access.startswith("rw") and access.endswith("s"):
             _libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.PROT_READ)
+
+
+def _restart_openmp() -> None:
+    """Its threads do not survive a fork, and it would abort if it started under seccomp."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
+        sys.modules["torch"].get_num_threads()
+        # LLVM's and Intel's runtimes make this file, and remove it only at an orderly exit.
+        with suppress(OSError):
+            os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}")
 
 
 def _reopen(descriptor: int) -> bool:

@@ -1,16 +1,35 @@
-"""Patches PyTorch's loader module when the job imports it, and never imports it itself."""
+"""Patches PyTorch's loader module when the job imports it, and never imports it itself.
+
+It also takes an early place among the hooks that run in a fork, which run in order of registration.
+"""
 
 from __future__ import annotations
 
+import os
 import sys
+from _thread import get_ident
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any
+    from typing import Any, Callable
 
 _LOADER_MODULE = "torch.utils.data.dataloader"
+
+# For each thread that is making one of the client's forks, what that fork does first.
+first_in_fork: dict[int, Callable[[], None]] = {}
+
+
+def _after_fork() -> None:
+    first = first_in_fork.get(get_ident())
+    first_in_fork.clear()
+    if first is not None:
+        first()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def install() -> None:

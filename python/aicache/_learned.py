@@ -10,12 +10,11 @@ import gc
 import marshal
 import signal
 import struct
-import sys
 import time
 import weakref
 from array import array
 from contextlib import suppress
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from . import _dry_run, _forked, _notice, _seccomp, _touches
 from ._datasets import Locator, size_of
@@ -152,7 +151,7 @@ class Session:
         if any(memory.needs_fork for _, memory in subjects):
             self._unchecked = set(range(len(subjects)))
             try:
-                self._fork = _forked.Fork(lambda pipe: _serve(subjects, pipe), keeps_files=True)
+                self._fork = _forked.Fork(lambda pipe: _confine(subjects, pipe), keeps_files=True)
             except OSError as error:
                 _notice.say_once("cannot fork for a dry run", error)
         return any(memory.needs_fork and not memory.is_complete for _, memory in subjects)
@@ -235,19 +234,23 @@ class Session:
         return answers
 
 
-def _serve(subjects: list[tuple[Any, Memory]], channel: _forked.Channel) -> None:
-    """Answers the job's requests in the fork. An answer may be an `Unforeseeable`."""
-    if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(1)  # OpenMP's threads do not survive a fork
-    # The job's own garbage is never collected here, but what the dry runs leave must be.
-    gc.freeze()
-    gc.enable()
-    _forked.end_on_deadlock()
+def _confine(subjects: list[tuple[Any, Memory]], channel: _forked.Channel) -> Callable[[], None]:
     try:
         watcher = _touches.Watcher(channel.descriptors[0])
     except _seccomp.Unavailable as error:
         channel.send(_dry_run.Unforeseeable(str(error)))
-        return
+        raise
+    return lambda: _serve(subjects, channel, watcher)
+
+
+def _serve(
+    subjects: list[tuple[Any, Memory]], channel: _forked.Channel, watcher: _touches.Watcher
+) -> None:
+    """Answers the job's requests in the fork. An answer may be an `Unforeseeable`."""
+    # The job's own garbage is never collected here, but what the dry runs leave must be.
+    gc.freeze()
+    gc.enable()
+    _forked.end_on_deadlock()
     while True:
         signal.alarm(_IDLE_SECONDS)
         verb, number, keys = channel.receive()

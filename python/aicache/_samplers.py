@@ -77,9 +77,7 @@ def from_fork(iterator: Any, outlook: Outlook) -> _forked.Stream:
     python_state = random.getstate()
 
     def batches() -> Batches:
-        # OpenMP's threads do not survive a fork, and `random` seeds itself anew in one.
-        sys.modules["torch"].set_num_threads(1)
-        random.setstate(python_state)
+        random.setstate(python_state)  # `random` seeds itself anew in a fork
         before = _global_state()
         return _run(
             iterator._index_sampler,

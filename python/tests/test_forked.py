@@ -3,8 +3,10 @@ import errno
 import multiprocessing
 import os
 import subprocess
+import sys
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -97,3 +99,37 @@ def test_forks_leave_most_descriptors_to_the_job(monkeypatch):
     with closing(first), closing(second), pytest.raises(OSError, match="too many loaders"):
         _forked.Stream(list)
     assert drain(lambda: [1]) == [1]
+
+
+JOB_WITH_A_HOOK = """
+import os, sys, threading, warnings
+import aicache
+
+ran = []
+os.register_at_fork(after_in_child=lambda: ran.append(1) or open(sys.argv[1], "w").close())
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+from aicache import _forked, _learned
+
+warnings.simplefilter("always")
+filters = list(warnings.filters)
+stream = _forked.Stream(lambda: ran)
+assert list(stream) == [1]
+stream.close()
+session = _learned.Session(_learned.Learner())
+locate = session.locator([0])
+session.start()
+locate([0])
+session.close()
+assert warnings.filters == filters
+"""
+
+
+def test_the_jobs_hooks_run_confined_and_no_warning_reaches_it(tmp_path):
+    job = [sys.executable, "-c", JOB_WITH_A_HOOK, tmp_path / "written"]
+    done = subprocess.run(
+        job, cwd=Path(_forked.__file__).parents[1], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    assert "DeprecationWarning" not in done.stderr
+    assert "its samples read nothing from a mount" in done.stderr
+    assert list(tmp_path.iterdir()) == []
