@@ -11,12 +11,14 @@ use nix::{sys::signal, unistd::Pid};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 const SAMPLE_BYTES: u64 = 114_660;
 const LATENCY_MS: f64 = 5.0;
 const LINK_MB: u64 = 100;
+const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(20);
 const RAM_BYTES: u64 = 32 << 20;
 
 /// Show what aicache does, on a small made-up dataset behind a slow link
@@ -33,7 +35,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         .prefix("aicache-demo-")
         .tempdir()
         .context("cannot create a temporary directory")?;
-    let [source, mount, cache] = ["source", "mount", "cache"].map(|name| home.path().join(name));
+    let home = Home(home.keep());
+    let [source, mount, cache] = ["source", "mount", "cache"].map(|name| home.0.join(name));
     std::fs::create_dir(&source)?;
     std::fs::create_dir(&mount)?;
     let series = Series::new(args.samples, SAMPLE_BYTES);
@@ -113,6 +116,18 @@ fn row(label: &str, epoch: &Epoch) -> String {
         "{label:20} {:9.0} {:7.0} {fetched:8.0}%",
         epoch.samples_per_second, epoch.megabytes_per_second
     )
+}
+
+/// The demo's directory. A mount that was interrupted as it began may still be leaving it.
+struct Home(PathBuf);
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        let start = Instant::now();
+        while std::fs::remove_dir_all(&self.0).is_err() && start.elapsed() < CLEAN_UP_TIMEOUT {
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    }
 }
 
 /// Runs children so that a signal ends them first, and this process lives to clean up.

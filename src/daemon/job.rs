@@ -11,12 +11,9 @@ use super::{
 };
 use crate::sys::process;
 use anyhow::{Context, Result, ensure};
-use nix::{
-    sys::{
-        signal::{Signal, kill},
-        signalfd::{SfdFlags, SignalFd},
-    },
-    unistd::Pid,
+use nix::sys::{
+    signal::{SigSet, Signal},
+    signalfd::{SfdFlags, SignalFd},
 };
 use std::{
     process::{Command, ExitStatus},
@@ -25,6 +22,16 @@ use std::{
 
 /// As long as the task whose turn it is may take to mount.
 const JOIN_PATIENCE: Duration = Duration::from_secs(900);
+
+/// Every signal but those that stop and continue a process, which must act on this one too.
+fn passed_on() -> SigSet {
+    use Signal::{SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU};
+    let mut signals = SigSet::all();
+    [SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU]
+        .into_iter()
+        .for_each(|it| signals.remove(it));
+    signals
+}
 
 /// This process's need of a mount.
 pub struct Task {
@@ -58,16 +65,16 @@ impl Task {
             setup.failure(),
             entry.source
         );
+        passed_on().thread_block()?;
         marks.clear(Mark::Joining);
         let device = entry.device;
         Ok(Self { marks, device })
     }
 
-    /// Runs `command` to its end, and passes on the signals that come meanwhile.
+    /// Runs `command` to its end, and passes on the signals that have come since the join.
     pub fn run(&self, command: &mut Command) -> std::io::Result<ExitStatus> {
-        let signals = super::handled_signals() | Signal::SIGCHLD;
-        signals.thread_block()?;
-        let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?;
+        let signals = SignalFd::with_flags(&passed_on(), SfdFlags::SFD_CLOEXEC)?;
+        process::watch_children(command)?;
         let mut child = process::unblock_signals(command).spawn()?;
         loop {
             if let Some(status) = child.try_wait()? {
@@ -77,9 +84,8 @@ impl Task {
             let sent = signals
                 .read_signal()?
                 .filter(|signal| signal.ssi_code != libc::SI_KERNEL);
-            let signal = sent.and_then(|signal| Signal::try_from(signal.ssi_signo as i32).ok());
-            if let Some(signal) = signal.filter(|&signal| signal != Signal::SIGCHLD) {
-                let _ = kill(Pid::from_raw(child.id() as i32), signal);
+            if let Some(signal) = sent.filter(|sent| sent.ssi_signo != libc::SIGCHLD as u32) {
+                process::send_signal(child.id(), signal.ssi_signo);
             }
         }
     }

@@ -3,9 +3,10 @@
 use nix::{
     errno::Errno,
     sys::{
-        signal::SigSet,
+        signal::{SigHandler, SigSet, Signal, kill, signal},
         socket::{ControlMessageOwned, MsgFlags, recvmsg},
     },
+    unistd::Pid,
 };
 use std::{
     io::{self, IoSliceMut},
@@ -123,6 +124,32 @@ pub fn restore_home() {
 /// The kernel gives 0 for a thread in a pid namespace that cannot be seen from here.
 pub fn is_visible(thread: u32) -> bool {
     thread != 0 && has_own_proc()
+}
+
+pub fn exists(process: u32) -> bool {
+    let pid = i32::try_from(process).ok().filter(|&pid| pid > 0);
+    pid.is_some_and(|pid| kill(Pid::from_raw(pid), None) != Err(Errno::ESRCH))
+}
+
+/// Sends any signal, the real-time ones included.
+pub fn send_signal(process: u32, signal: u32) {
+    // SAFETY: `kill` touches no memory.
+    unsafe { libc::kill(process as i32, signal as i32) };
+}
+
+/// Lets this process hear of its children's ends even if it was started with `SIGCHLD` ignored.
+/// `command` still inherits that.
+pub fn watch_children(command: &mut Command) -> io::Result<()> {
+    // SAFETY: neither call installs a handler, and the second is async-signal-safe.
+    unsafe {
+        if matches!(
+            signal(Signal::SIGCHLD, SigHandler::SigDfl)?,
+            SigHandler::SigIgn
+        ) {
+            command.pre_exec(|| Ok(signal(Signal::SIGCHLD, SigHandler::SigIgn).map(drop)?));
+        }
+    }
+    Ok(())
 }
 
 pub fn status_field(thread: u32, field: &str) -> Option<String> {

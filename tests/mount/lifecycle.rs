@@ -329,3 +329,22 @@ fn a_task_ends_even_if_the_supervisor_was_killed() {
     kill(supervisor(&mount), Signal::SIGKILL).unwrap();
     assert_eq!(task.wait_with_output().unwrap().stdout, b"sample");
 }
+
+#[test]
+fn a_command_gets_rare_signals_and_is_waited_for_even_with_sigchld_ignored() {
+    let (_source, mount) = small_dataset();
+    let script =
+        r#"trap 'cat "$0/a"; exit 0' XCPU; kill -XCPU $PPID; while sleep 0.05; do :; done"#;
+    let mut command = mount.command();
+    command
+        .args(["--", "env", "--default-signal=CHLD", "sh", "-c", script])
+        .arg(&mount.root);
+    assert_eq!(
+        succeed(&mut through(
+            "env",
+            &["--ignore-signal=CHLD", env!("CARGO_BIN_EXE_aicache")],
+            &command
+        )),
+        "sample"
+    );
+}
