@@ -9,7 +9,7 @@ use hyper_util::rt::TokioIo;
 use std::{collections::HashMap, io, sync::Arc, time::Duration};
 use tokio::net::TcpListener;
 
-const MAX_UPLOAD_BYTES: usize = 1 << 30;
+const MAX_UPLOAD_BYTES: usize = 4 << 30;
 
 pub(super) type Body = UnsyncBoxBody<Bytes, io::Error>;
 /// An error closes the connection.
