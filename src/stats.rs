@@ -60,9 +60,6 @@ pub struct ReadStats {
     pub planned: u64,
     #[serde(default)]
     pub planned_misses: u64,
-    /// Reads by the user who asks.
-    #[serde(default)]
-    pub own: u64,
 }
 
 impl ReadStats {

@@ -97,8 +97,6 @@ pub struct Cache {
     /// Memory that other layers hold on the cache's account.
     pub plan_bytes: AtomicU64,
     pub connection_bytes: AtomicU64,
-    /// Of the blocks that were given a home, other than by swapping.
-    pub filled_bytes: Counter,
     names_bytes: AtomicU64,
     dropped_at_start: OnceLock<String>,
     writes_queued: Counter,
@@ -133,7 +131,6 @@ impl Cache {
             written: Notify::new(),
             plan_bytes: AtomicU64::new(0),
             connection_bytes: AtomicU64::new(0),
-            filled_bytes: Counter::default(),
             names_bytes: AtomicU64::new(0),
             dropped_at_start: OnceLock::new(),
             writes_queued: Counter::default(),
@@ -205,11 +202,7 @@ impl Cache {
                 (self.scratch(len).filter(|_| claim == Claim::Demand)?, None)
             }
         };
-        let reservation = Reservation { buffer, room };
-        if reservation.is_resident() && claim != Claim::Swap {
-            self.filled_bytes.add(len.into());
-        }
-        Some(reservation)
+        Some(Reservation { buffer, room })
     }
 
     pub fn abandon(&self, reservation: Reservation) {

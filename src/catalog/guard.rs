@@ -104,7 +104,7 @@ impl Catalog {
         dir: FileId,
         from_server: bool,
     ) -> Result<Vec<(FileId, Attrs)>> {
-        let mut rows: Vec<_> = self.nodes.ancestry(dir).chain([FileId::ROOT]).collect();
+        let mut rows: Vec<_> = self.nodes.ancestry_with_root(dir).collect();
         rows.reverse();
         let within = self.nodes.path_in(dir, b"-");
         let attrs = self.source.stat_above(&within, from_server).await?;
@@ -202,7 +202,7 @@ impl Catalog {
             return Ok(());
         }
         let caller = requester.caller();
-        let path = self.nodes.ancestry(dir).chain([FileId::ROOT]);
+        let path = self.nodes.ancestry_with_root(dir);
         let mut narrowed = path.filter(|&id| self.dir(id).narrowed.load(SeqCst) >= since);
         let is_allowed = narrowed.all(|id| match read && id == dir {
             true => self.may_read(&caller, id),

@@ -175,6 +175,10 @@ impl Nodes {
             .take_while(|&id| id != FileId::ROOT)
     }
 
+    pub(super) fn ancestry_with_root(&self, id: FileId) -> impl Iterator<Item = FileId> {
+        self.ancestry(id).chain([FileId::ROOT])
+    }
+
     pub fn path(&self, id: FileId) -> Vec<u8> {
         let mut names: Vec<_> = self.ancestry(id).map(|id| self.name(id)).collect();
         names.reverse();
@@ -262,7 +266,7 @@ impl Nodes {
 
     /// The notes of `id` and of the directories above it.
     pub(super) fn notes_above(&self, id: FileId) -> impl Iterator<Item = Notes> {
-        let rows = self.ancestry(id).chain([FileId::ROOT]);
+        let rows = self.ancestry_with_root(id);
         rows.filter_map(|id| Some(self.bound(id)?.notes))
     }
 

@@ -42,7 +42,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 /// The exit status is the one that a shell would give.
 fn run_job(setup: &Setup, command: &mut Command) -> Result<ExitCode> {
     let task = Task::join(setup)?;
-    let totals = Totals::of([setup.point.clone()]);
+    let totals = Totals::of(std::process::id(), [setup.point.clone()]);
     let outcome = task.run(command);
     totals.report();
     Ok(match outcome {

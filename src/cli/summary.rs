@@ -1,7 +1,7 @@
 //! The line that closes a job: how long its reads waited, and what was fetched against the floor.
 //!
 //! `aicache run` becomes its command, so a detached process of ours waits for that to end. The
-//! figures are each mount's totals over the job's time, for the mounts that its user read from.
+//! figures are each mount's totals over the job's time, for the mounts that it read from.
 
 use super::{complain, stats::percent};
 use crate::{
@@ -29,17 +29,21 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long such a mount can hold up the start of a job.
 const START_TIMEOUT_MILLIS: u16 = 1000;
 
-/// The stats of some mounts at one moment, by mount point.
-pub struct Totals(BTreeMap<PathBuf, Stats>);
+/// The stats of some mounts at one moment, by mount point, each with whether the job has read it.
+pub struct Totals {
+    job: u32,
+    mounts: BTreeMap<PathBuf, (Stats, Option<bool>)>,
+}
 
 impl Totals {
-    pub fn of(points: impl IntoIterator<Item = PathBuf>) -> Self {
+    pub fn of(job: u32, points: impl IntoIterator<Item = PathBuf>) -> Self {
         let (answer, answers) = mpsc::channel();
         for point in points {
             let answer = answer.clone();
             let ask = move || {
-                let stats = Client::open(&point).and_then(|client| client.stats());
-                stats.map(|stats| answer.send((point, stats)).is_ok())
+                let client = Client::open(&point).ok()?;
+                let found = (client.stats().ok()?, client.has_job_read(job).ok()?);
+                answer.send((point, found)).ok()
             };
             let _ = std::thread::Builder::new().spawn(ask);
         }
@@ -50,17 +54,21 @@ impl Totals {
                 .recv_timeout(deadline.saturating_duration_since(Instant::now()))
                 .ok()
         };
-        Self(std::iter::from_fn(next).collect())
+        let mounts = std::iter::from_fn(next).collect();
+        Self { job, mounts }
     }
 
-    /// Says what has happened since, unless this user has read nothing.
+    /// Says what has happened since on the mounts that the job has read, or may have.
     pub fn report(self) {
-        let Self(now) = Self::of(self.0.keys().cloned());
-        let parts = now.iter().filter_map(|(point, now)| {
+        let now = Self::of(self.job, self.mounts.keys().cloned()).mounts;
+        let read = now
+            .iter()
+            .filter(|(_, (_, has_read))| *has_read != Some(false));
+        let parts = read.filter_map(|(point, (now, _))| {
             Some(format!(
                 "{}: {}",
                 point.display(),
-                describe(&self.0[point], now)?
+                describe(&self.mounts[point].0, now)?
             ))
         });
         let parts: Vec<_> = parts.collect();
@@ -71,23 +79,16 @@ impl Totals {
 }
 
 fn describe(before: &Stats, now: &Stats) -> Option<String> {
-    // A new serving process counts from zero.
-    let has_restarted = before.pid != now.pid;
-    let before = if has_restarted {
-        &Stats::default()
-    } else {
-        before
-    };
     let change = |counter: fn(&Stats) -> u64| counter(now).saturating_sub(counter(before));
     let fetched = change(|it| it.source.fetched_bytes);
-    (change(|it| it.reads.own) > 0).then(|| {
+    // A new serving process counts from zero.
+    (before.pid == now.pid && change(|it| it.reads.count()) > 0).then(|| {
         format!(
-            "reads waited {:.1} s in all, {} were planned, and {} was fetched against a floor of {}{}",
+            "reads waited {:.1} s in all, {} were planned, and {} was fetched against a floor of {}",
             now.reads.waited_seconds - before.reads.waited_seconds,
             percent(change(|it| it.reads.planned), change(|it| it.reads.count())),
             ByteSize(fetched),
             ByteSize(change(|it| it.floor_bytes).min(fetched)),
-            if has_restarted { ", since the serving process restarted" } else { "" },
         )
     })
 }
@@ -123,9 +124,10 @@ pub fn print_at_exit() -> io::Result<()> {
 
 /// The process that `print_at_exit` starts. It closes its output once it has the first totals.
 pub fn summarise() -> Result<()> {
+    let job = std::os::unix::process::parent_id();
     process::close_inherited()?;
     nix::unistd::daemon(true, true)?;
-    let (totals, null) = (Totals::of(mount_points()), File::open("/dev/null")?);
+    let (totals, null) = (Totals::of(job, mount_points()), File::open("/dev/null")?);
     nix::unistd::dup2_stdout(&null)?;
     wait_until_readable(io::stdin(), PollTimeout::NONE);
     totals.report();

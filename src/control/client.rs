@@ -54,6 +54,12 @@ impl Client {
         self.call(&Request::Stats, &[], |_| {})
     }
 
+    /// Whether `process` or a descendant has read since this was first asked, if the daemon can tell.
+    pub fn has_job_read(&self, process: u32) -> Result<Option<bool>> {
+        let thread = nix::unistd::gettid().as_raw() as u32;
+        self.call(&Request::Job { process, thread }, &[], |_| {})
+    }
+
     /// What keeps the daemon from using its source, if anything does.
     pub fn probe(&self) -> Result<Option<String>> {
         self.call(&Request::Probe, &[], |_| {})

@@ -121,6 +121,13 @@ async fn run(call: Call, message: Bytes, progress: &(dyn Fn(Vec<u8>) + Sync)) ->
             let recalled = prefetcher.recall(caller.uid, dataset, &samples::indices(&body)?);
             samples::describe(catalog, &caller, dir, &recalled)
         }
+        // Process ids mean nothing here if the caller's own thread has another number.
+        Request::Job {
+            process,
+            thread: own,
+        } => {
+            json!((own == thread).then(|| vfs.jobs.has_read(caller.uid, process)))
+        }
         Request::Refresh => {
             ensure!(
                 !catalog.is_frozen(),

@@ -44,6 +44,10 @@ pub enum Request {
     Recall {
         dataset: String,
     },
+    Job {
+        process: u32,
+        thread: u32,
+    },
     Refresh,
     Warm(WarmOptions),
     Evict,

@@ -14,7 +14,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
 pub(super) async fn source_of(catalog: &Catalog) -> Result<()> {
     static POOL: LazyLock<Pool> = LazyLock::new(|| Pool::new("probe", 2));
     let backend = catalog.source.backend();
-    let directory = Some(PathBuf::from(backend.name())).filter(|path| path.is_absolute());
+    let directory = backend.directory().map(|_| PathBuf::from(backend.name()));
     let probed = async {
         if let Some(directory) = directory {
             let knows_names = catalog.nodes.len() > 1;

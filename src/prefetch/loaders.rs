@@ -1,7 +1,9 @@
 //! What each of a job's loaders has said of its plan, and how its reads went. It outlives the job.
 
-use crate::stats::{LoaderStats, Traffic};
-use nix::{errno::Errno, sys::signal::kill, unistd::Pid};
+use crate::{
+    stats::{LoaderStats, Traffic},
+    sys::process::exists,
+};
 use std::collections::VecDeque;
 
 /// Beyond this many, a user's oldest loader is forgotten.
@@ -47,8 +49,7 @@ impl Loaders {
 
     /// Without the traffic of the plans that they have now.
     pub fn stats(&self) -> impl Iterator<Item = LoaderStats> {
-        let exists = |process| kill(Pid::from_raw(process as i32), None) != Err(Errno::ESRCH);
-        self.0.iter().map(move |loader| LoaderStats {
+        self.0.iter().map(|loader| LoaderStats {
             running: loader.process.is_some_and(exists),
             ..loader.stats.clone()
         })

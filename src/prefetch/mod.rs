@@ -159,22 +159,23 @@ impl Prefetcher {
             predictors.recorded_bytes = recorder.bytes();
         }
         predictors.start_round(now);
-        let ended =
-            (0..ROUND_STEPS).any(|_| match predictors.next(|depth| fetcher.has_room(depth)) {
-                Step::Fetch(turn, request) => {
-                    let mut parts = Vec::new();
-                    let progress = match Sample::of(&fetcher.catalog, request.id) {
-                        Some(sample) => {
-                            fetcher.prefetch(&sample, &request.want, &*predictors, &mut parts)
-                        }
-                        None => Progress::past(&request.want),
-                    };
-                    predictors.advance(turn, progress, parts);
-                    false
-                }
-                Step::Again => false,
-                Step::Done => true,
-            });
+        // Each plan may take a step only to find that it is stalled.
+        let steps = ROUND_STEPS + predictors.plans.cursors();
+        let ended = (0..steps).any(|_| match predictors.next(|depth| fetcher.has_room(depth)) {
+            Step::Fetch(turn, request) => {
+                let mut parts = Vec::new();
+                let progress = match Sample::of(&fetcher.catalog, request.id) {
+                    Some(sample) => {
+                        fetcher.prefetch(&sample, &request.want, &*predictors, &mut parts)
+                    }
+                    None => Progress::past(&request.want),
+                };
+                predictors.advance(turn, progress, parts);
+                false
+            }
+            Step::Again => false,
+            Step::Done => true,
+        });
         for id in predictors.confirming.new.drain(..) {
             tokio::spawn(self.clone().confirm(id));
         }
@@ -295,7 +296,6 @@ impl Prefetcher {
         let counts = &predictors.counts;
         (stats.reads.planned, stats.reads.planned_misses) =
             (counts.planned_reads, counts.planned_misses);
-        stats.floor_bytes = self.fetcher.cache.filled_bytes.get() + counts.uncacheable_bytes;
         let may_see = |uid| caller.is_operator || uid == caller.uid;
         let plans = predictors.plans.all.iter();
         stats.plans = (plans.filter(|plan| may_see(plan.label.uid)))

@@ -8,11 +8,7 @@ use super::{
     plan::{Label, Plan},
     reads::{History, LAPSE, Read},
 };
-use crate::{
-    cache::BLOCK_BYTES,
-    catalog::{FileId, Nodes},
-    stats::LoaderStats,
-};
+use crate::{cache::BLOCK_BYTES, stats::LoaderStats};
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use tokio::time::Instant;
@@ -62,6 +58,7 @@ impl Plans {
             plan.margins = latest.margins.clone();
         }
         if let Some(old) = replaced {
+            plan.has_predecessor = old.has_predecessor || old.has_ended_an_epoch();
             (plan.pace, plan.margins) = (old.pace, old.margins);
             plan.pace.note(now);
         }
@@ -166,6 +163,10 @@ impl Plans {
         }
     }
 
+    pub fn cursors(&self) -> usize {
+        self.all.iter().map(|plan| plan.lanes.count()).sum()
+    }
+
     /// The plan whose turn it is.
     pub fn turn(&self, now: Instant) -> Option<usize> {
         let ready = self
@@ -175,24 +176,6 @@ impl Plans {
             .filter(|(_, plan)| !plan.lanes.is_stalled());
         let first = ready.min_by_key(|(_, plan)| (!plan.is_active(now), plan.served));
         first.map(|(index, _)| index)
-    }
-
-    /// The size of what the plans that are being followed go over. Plans of one directory are taken
-    /// for the same data, unless each epoch is another part of it, as a rank's is.
-    pub fn working_set_bytes(&mut self, nodes: &Nodes, now: Instant) -> u64 {
-        let mut by_root: HashMap<FileId, u64> = HashMap::default();
-        for plan in self.all.iter_mut().filter(|plan| plan.is_active(now)) {
-            let (bytes, total) = (
-                plan.epoch_bytes(nodes, now),
-                by_root.entry(plan.order.root).or_default(),
-            );
-            *total = if plan.label.rotates {
-                total.saturating_add(bytes)
-            } else {
-                bytes.max(*total)
-            };
-        }
-        by_root.into_values().fold(0, u64::saturating_add)
     }
 
     pub fn bytes(&self) -> u64 {

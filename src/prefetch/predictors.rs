@@ -50,8 +50,6 @@ pub struct Counts {
     /// Reads that a plan claimed, and those of them that waited for the source.
     pub planned_reads: u64,
     pub planned_misses: u64,
-    /// What the reads so far had to fetch because their working set does not fit.
-    pub uncacheable_bytes: u64,
 }
 
 pub struct Predictors {
@@ -72,8 +70,6 @@ pub struct Predictors {
     window_bytes: u64,
     planned_read_waited: bool,
     wasted_bytes: u64,
-    /// The share of the working set that the cache cannot hold.
-    uncacheable_share: f64,
     pub counts: Counts,
     now: Instant,
     pub last_read: Instant,
@@ -98,7 +94,6 @@ impl Predictors {
             window_bytes: window.least,
             planned_read_waited: false,
             wasted_bytes: 0,
-            uncacheable_share: 0.0,
             counts: Counts::default(),
             now,
             last_read: now,
@@ -138,8 +133,6 @@ impl Predictors {
             (Coverage::All, _) => false,
         };
         self.history.record(read, now);
-        self.counts.uncacheable_bytes +=
-            ((read.bytes.end - read.bytes.start) as f64 * self.uncacheable_share) as u64;
         due || self.plans.all.iter().any(|plan| plan.can_go_on())
     }
 
@@ -161,11 +154,6 @@ impl Predictors {
         self.plans.drop_lapsed(now);
         self.passes.tick(self.wasted_bytes, now);
         self.streams.drop_lapsed(now);
-        let planned = self.plans.working_set_bytes(&self.catalog.nodes, now);
-        self.uncacheable_share = match planned.saturating_add(self.passes.working_set_bytes(now)) {
-            0 => 0.0,
-            bytes => bytes.saturating_sub(self.cache_bytes) as f64 / bytes as f64,
-        };
         for plan in &mut self.plans.all {
             plan.measure_speed(elapsed);
         }

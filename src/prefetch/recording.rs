@@ -5,7 +5,7 @@
 //! to a user and a dataset's name, so the ranks of a job share one, and so does the job's next run.
 
 use super::{reads::Read, sweep::Item};
-use crate::cache::pages_of;
+use crate::cache::{BLOCK_BYTES, pages_of};
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use std::{
@@ -15,7 +15,8 @@ use std::{
 use tokio::time::Instant;
 
 const MAX_LOGS: usize = 1024;
-const MAX_LOGGED_READS: usize = 4096;
+/// The least and the most that one log holds.
+const LOGGED_READS: (usize, usize) = (256, 16_384);
 const LOG_LIFETIME: Duration = Duration::from_secs(120);
 const MAX_RECORDINGS_OF_USER: usize = 4096;
 const RECORDING_LIFETIME: Duration = Duration::from_secs(6 * 3600);
@@ -26,7 +27,7 @@ const MAX_PLACES_OF_SAMPLE: u8 = 64;
 const PLACE_BYTES: u64 = 40;
 const RECORDING_BYTES: u64 = 512;
 /// A file of up to this size is recorded whole.
-const SMALL_FILE_BYTES: u64 = 256 << 10;
+const SMALL_FILE_BYTES: u64 = BLOCK_BYTES;
 /// A read that continues the last one this soon is the kernel's read-ahead for the same sample.
 const READ_AHEAD_NANOS: u64 = 300_000;
 /// A logged read of this many pages takes in all that continues it, which keeps the log short.
@@ -91,7 +92,7 @@ pub struct Recorder {
 }
 
 impl Log {
-    fn add(&mut self, item: Item, nanos: u64) {
+    fn add(&mut self, item: Item, nanos: u64, max_reads: usize) {
         if let Some((at, last)) = self.reads.back_mut()
             && last.touches(&item)
             && (item.is_whole()
@@ -100,7 +101,7 @@ impl Log {
         {
             return last.extend(&item);
         }
-        if self.reads.len() == MAX_LOGGED_READS {
+        if self.reads.len() >= max_reads {
             self.reads.pop_front();
         }
         self.reads.push_back((nanos, item));
@@ -180,15 +181,19 @@ impl Recorder {
 
     /// Logs a read by `uid`, if its thread has asked for that. An open counts for a small file.
     pub fn log(&mut self, uid: u32, read: &Read, file_bytes: impl FnOnce() -> u64, nanos: u64) {
+        let affordable =
+            self.max_bytes as usize / 4 / size_of::<(u64, Item)>() / self.logs.len().max(1);
+        let max_reads = affordable.clamp(LOGGED_READS.0, LOGGED_READS.1);
         let Some(log) = self.logs.get_mut(&(uid, read.thread)) else {
             return;
         };
         if file_bytes() <= SMALL_FILE_BYTES {
-            log.add(Item::whole(read.file), nanos);
+            log.add(Item::whole(read.file), nanos, max_reads);
         } else if !read.bytes.is_empty() {
             log.add(
                 Item::of_pages(read.file, pages_of(read.bytes.clone())),
                 nanos,
+                max_reads,
             );
         }
     }

@@ -5,12 +5,9 @@ use crate::{
     fetch::Tier,
     stats::{Counter, ReadStats},
 };
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use std::ops::Range;
 use tokio::time::Instant;
-
-/// Users whose reads are counted apart.
-const MAX_USERS: usize = 65_536;
 
 #[derive(Default)]
 pub(super) struct Counters {
@@ -20,7 +17,6 @@ pub(super) struct Counters {
     /// How many reads of each file wait for the source.
     waiting: Mutex<foldhash::HashMap<FileId, u64>>,
     pub errors: Counter,
-    by_user: RwLock<foldhash::HashMap<u32, Counter>>,
 }
 
 impl Counters {
@@ -30,21 +26,11 @@ impl Counters {
         total.add(bytes.end - bytes.start);
     }
 
-    pub fn count_for(&self, uid: u32) {
-        if let Some(reads) = self.by_user.read().get(&uid) {
-            return reads.add(1);
-        }
-        let mut by_user = self.by_user.write();
-        if by_user.len() < MAX_USERS {
-            by_user.entry(uid).or_default().add(1);
-        }
-    }
-
     pub fn is_waiting(&self, id: FileId) -> bool {
         self.waiting.lock().contains_key(&id)
     }
 
-    pub fn stats(&self, uid: u32) -> ReadStats {
+    pub fn stats(&self) -> ReadStats {
         let [ram, disk, source] = &self.served;
         ReadStats {
             ram_hits: ram.0.get(),
@@ -56,7 +42,6 @@ impl Counters {
             waited_seconds: self.waited_micros.get() as f64 / 1e6,
             waiting: self.waiting.lock().values().sum(),
             errors: self.errors.get(),
-            own: self.by_user.read().get(&uid).map_or(0, Counter::get),
             ..ReadStats::default()
         }
     }

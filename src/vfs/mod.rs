@@ -4,7 +4,9 @@
 //! as a future, so that a slow source holds up nobody but those who wait for it.
 
 mod counters;
+mod floor;
 mod follow;
+mod jobs;
 mod names;
 mod opening;
 pub mod overlay;
@@ -70,7 +72,9 @@ pub struct Vfs {
     pub cache: Arc<Cache>,
     pub prefetcher: Arc<Prefetcher>,
     pub options: Options,
+    pub jobs: jobs::Jobs,
     fetcher: Arc<Fetcher>,
+    floor: floor::Floor,
     reads: counters::Counters,
     /// Inodes that the kernel holds, of those that this process gave it.
     held: AtomicU64,
@@ -124,7 +128,9 @@ impl Vfs {
             memory.plans,
         );
         let vfs = Arc::new(Self {
+            jobs: jobs::Jobs::default(),
             fetcher: prefetcher.fetcher.clone(),
+            floor: floor::Floor::new(cache.ram_bytes() + cache.disk_bytes()),
             saved_changes: AtomicU64::new(if is_first_process { 0 } else { u64::MAX }),
             catalog,
             cache,
@@ -237,7 +243,8 @@ impl Vfs {
         let mut stats = Stats {
             pid: std::process::id(),
             source: self.catalog.source.stats(),
-            reads: self.reads.stats(caller.uid),
+            reads: self.reads.stats(),
+            floor_bytes: self.floor.bytes(),
             prefetch: PrefetchStats {
                 bytes: self.fetcher.prefetched_bytes.get(),
                 late_bytes: self.fetcher.late_bytes.get(),

@@ -75,7 +75,7 @@ impl Outcome {
 
 impl Vfs {
     pub fn read(self: &Arc<Self>, id: FileId, offset: u64, len: u32, reader: Requester) -> Outcome {
-        self.reads.count_for(reader.uid);
+        self.jobs.note_read(reader.uid, reader.thread);
         self.read_version(id, offset..offset.saturating_add(len.into()), reader, 1)
     }
 
@@ -103,6 +103,7 @@ impl Vfs {
         if bytes.is_empty() {
             return Outcome::Now(Data::default());
         }
+        self.floor.note(id, &bytes);
         let mut slowest = Tier::Ram;
         let cached = blocks_of(bytes.clone()).map(|index| {
             let held = bytes_of(index..index + 1, size);

@@ -110,11 +110,14 @@ fn a_job_that_read_from_a_mount_ends_with_one_line_about_it() {
         mkdir source
         head -c 3M /dev/zero >source/a
         head -c 1M /dev/zero >source/b
+        echo other >source/other
         export XDG_CACHE_HOME=$PWD
         set -- mount source mount --cache-dir cache --ram-size 32MiB --cache-size 0
         "$AICACHE" "$@" >/dev/null
         trap '"$AICACHE" umount mount' EXIT
-        "$AICACHE" run -- true 2>&1 | cat
+        mkfifo go back
+        (read -r _ <go; cp mount/other /dev/null; echo >back) &
+        "$AICACHE" run -- sh -c 'echo >go; read -r _ <back' 2>&1 | cat
         "$AICACHE" run -- cp mount/a /dev/null 2>&1 | cat
         "$AICACHE" "$@" -- cp mount/b /dev/null 2>&1
     "#;

@@ -348,3 +348,25 @@ async fn readers_that_drift_apart_each_get_their_own_batches_in_time() {
         );
     }
 }
+
+/// A round of prefetch that never ended would keep the simulated clock from moving.
+#[tokio::test(start_paused = true)]
+async fn very_many_stalled_plans_leave_the_daemon_idle() {
+    let world = World::holding(0.1);
+    let order = world.store.shuffled(0);
+    for (number, part) in (0..).zip(order.chunks(10).take(140)) {
+        let entries = part.iter().map(|&sample| (sample, None)).collect();
+        world
+            .plan_as(number % 2, &number.to_string(), &[entries])
+            .await;
+    }
+    sleep(Duration::from_millis(400)).await;
+    assert_eq!(world.vfs.stats().plans.len(), 140);
+    assert_eq!(
+        world
+            .measure(sleep(Duration::from_millis(400)))
+            .await
+            .fetched,
+        0.0
+    );
+}

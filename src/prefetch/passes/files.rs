@@ -280,13 +280,6 @@ impl FilePass {
         }
     }
 
-    /// The number of its files times what a reader takes of each.
-    pub fn working_set_bytes(&self) -> u64 {
-        let volume = &self.volume;
-        let each = volume.read_bytes.min(volume.file_bytes) / volume.files.max(f64::EPSILON);
-        (each * self.epochs.read_count.max(self.files.len() as u64) as f64) as u64
-    }
-
     pub fn bytes(&self) -> u64 {
         size_of_val(&self.files[..]) as u64 + self.epochs.bytes()
     }

@@ -14,7 +14,7 @@ mod subtrees;
 mod zones;
 
 use super::{
-    reads::{LAPSE, Read, SILENCE},
+    reads::{LAPSE, Read},
     sweep::{Confirming, Request},
 };
 use crate::{
@@ -293,17 +293,6 @@ impl Passes {
 
     fn by_id(&mut self, id: u64) -> Option<&mut FilePass> {
         self.over_files.iter_mut().find(|pass| pass.id == id)
-    }
-
-    /// The estimated total size of what the live passes go over.
-    pub fn working_set_bytes(&self, now: Instant) -> u64 {
-        let files = self.over_files.iter();
-        let files = files.filter(|pass| now - pass.pace.last < SILENCE);
-        let bytes = self.over_bytes.iter();
-        let bytes = bytes.filter(|pass| now - pass.pace.last < SILENCE);
-        (files.map(FilePass::working_set_bytes))
-            .chain(bytes.map(BytePass::working_set_bytes))
-            .fold(0, u64::saturating_add)
     }
 
     pub fn bytes(&self) -> u64 {

@@ -58,16 +58,6 @@ impl File {
     fn is_dense(&self) -> bool {
         self.places >= self.size / BYTES_OF_PLACE
     }
-
-    /// The size of the part that is read, which is a little more than its places span.
-    fn spanned_bytes(&self) -> u64 {
-        let span = self.span.len() as u64 * BLOCK_BYTES;
-        match self.places {
-            _ if !self.is_dense() => 0,
-            0..MIN_PLACES => self.size,
-            places => (span + 2 * span / (places - 1)).min(self.size),
-        }
-    }
 }
 
 /// A zone that is to be fetched, from block `next` on.
@@ -85,8 +75,6 @@ pub struct BytePass {
     pub served_bytes: u64,
     files: HashMap<FileId, File>,
     max_files: usize,
-    /// Of all its files together.
-    spanned_bytes: u64,
     zones: Zones,
     /// The new places that readers have jumped to lately, and those of them that lay far back.
     places: u64,
@@ -116,7 +104,6 @@ impl BytePass {
             served_bytes: 0,
             files: HashMap::default(),
             max_files: tracked,
-            spanned_bytes: 0,
             zones: Zones::new(tracked),
             places: 0,
             places_behind: 0,
@@ -175,7 +162,6 @@ impl BytePass {
             span: blocks.start..blocks.start,
             last_place: blocks.start,
         });
-        let spanned_elsewhere = self.spanned_bytes.saturating_sub(file.spanned_bytes());
         file.size = read.file_bytes;
         // A thread that reads several ranges in turns jumps too, but to where it left off.
         let is_new = |block| self.zones.was_read(read.file, block) != Some(true);
@@ -186,7 +172,6 @@ impl BytePass {
             self.places_behind += u64::from(is_behind);
         }
         let is_dense = file.is_dense();
-        self.spanned_bytes = spanned_elsewhere.saturating_add(file.spanned_bytes());
         self.weigh_evidence();
         let is_entered =
             |block| jump.is_some() || u64::from(block) * BLOCK_BYTES >= read.bytes.start;
@@ -281,10 +266,6 @@ impl BytePass {
         } else {
             NextUse::Overdue
         }
-    }
-
-    pub fn working_set_bytes(&self) -> u64 {
-        self.spanned_bytes * u64::from(self.is_recognised)
     }
 
     pub fn bytes(&self) -> u64 {

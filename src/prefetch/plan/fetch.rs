@@ -7,7 +7,7 @@ use crate::{
     fetch::{Exact, Part, Progress, Want},
     prefetch::{
         Item,
-        reads::Read,
+        reads::{Read, Spot},
         sweep::{Confirming, Request},
     },
 };
@@ -18,6 +18,8 @@ const MAX_REQUEST_BYTES: u64 = 4 << 20;
 const MAX_NEIGHBOURS: usize = 1024;
 const SHORT_RANGE_PAGES: u32 = BLOCK_PAGES / 4;
 const MANY_WAITS: u64 = 256;
+/// A block that is wanted again within this many entries is worth fetching whole.
+const SOON: u32 = 1024;
 /// A byte range that is longer than this is also read ahead as a stream, from disk too.
 const LONG_RANGE_BYTES: u64 = 1 << 20;
 
@@ -63,14 +65,28 @@ impl Plan {
         Some(Request { id, want })
     }
 
-    /// Whole blocks would double the traffic for a short range, so the cache is filled with those
-    /// only as far as the link has time to spare. Readers who wait even so gain by filling it first.
+    /// Whole blocks would double the traffic for a short range. So in a job's first epoch the cache
+    /// is filled with those only as far as the link has time to spare, unless that pays back soon.
+    /// Readers who wait even so gain by filling it first.
     fn prefers_parts(&self, at: u32, with_neighbours: Item) -> bool {
         let item = self.order.items[at as usize];
         let is_behind = self.waited_reads >= MANY_WAITS && self.waited_reads > self.reads / 4;
+        let first = item.first - item.first % BLOCK_PAGES;
+        let block = Spot {
+            file: item.file,
+            pages: first..first.saturating_add(BLOCK_PAGES),
+        };
+        let pays_soon = || {
+            self.order
+                .covering(&block, at + 1)
+                .any(|next| next - at < SOON)
+        };
         item.end - item.first <= SHORT_RANGE_PAGES
             && with_neighbours == self.margins.around(item)
+            && !self.has_predecessor
+            && self.order.epoch_of(at) == 0
             && !is_behind
+            && !pays_soon()
     }
 
     /// The byte range at `at`, and the entries after it in its lane for as long as each continues

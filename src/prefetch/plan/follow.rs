@@ -34,8 +34,9 @@ pub(super) struct Reader {
     /// The entry that it is reading, and the last one that it read in step.
     pub current: Option<u32>,
     pub position: Option<u32>,
-    /// The pages that the kernel has asked for since `current` was reached.
-    asked: Range<u32>,
+    /// The pages of its first read for `current`, and where its reads for that have ended.
+    first_read: Range<u32>,
+    asked_end: u32,
     /// The entries before `current`, the latest first.
     previous: [Option<u32>; 2],
     /// The last entry that seemed to be in step, whether or not that was believed.
@@ -79,7 +80,8 @@ impl Plan {
             score: self.score,
             current: None,
             position: None,
-            asked: 0..0,
+            first_read: 0..0,
+            asked_end: 0,
             previous: [None; 2],
             last_match: None,
             at: now,
@@ -182,8 +184,8 @@ impl Plan {
             let pages = read.spot().pages;
             if reader.current != Some(at) {
                 self.move_reader(read.thread, at, pages);
-            } else if !pages.is_empty() {
-                reader.asked = reader.asked.start.min(pages.start)..reader.asked.end.max(pages.end);
+            } else {
+                reader.asked_end = reader.asked_end.max(pages.end);
             }
         }
         let item = self.order.items[at as usize];
@@ -202,7 +204,8 @@ impl Plan {
         let Some(reader) = self.readers.get_mut(&thread) else {
             return;
         };
-        let asked = std::mem::replace(&mut reader.asked, pages);
+        let asked_end = std::mem::replace(&mut reader.asked_end, pages.end);
+        let first_read = std::mem::replace(&mut reader.first_read, pages);
         let Some(left) = reader.current.replace(at) else {
             return;
         };
@@ -213,10 +216,13 @@ impl Plan {
             .items
             .get(left as usize + 1)
             .is_some_and(|next| next.touches(&item));
+        // A read that began at the range, or was centred on its start as for a page fault, was its own.
+        let centre = first_read.start.midpoint(first_read.end);
+        let is_own = first_read.start.abs_diff(item.first) <= 1 || centre == item.first;
         if !item.is_whole()
             && is_alone
-            && asked.start <= item.first + 1
-            && self.margins.observe(item, asked)
+            && is_own
+            && self.margins.observe(item, first_read.start..asked_end)
         {
             self.lanes.repeat_from(self.low);
         }

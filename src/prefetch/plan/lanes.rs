@@ -129,6 +129,10 @@ impl Lanes {
         }
     }
 
+    pub fn count(&self) -> usize {
+        self.all.len()
+    }
+
     pub fn are_split(&self) -> bool {
         self.all.len() > 1
     }

@@ -73,6 +73,8 @@ pub struct Plan {
     pub label: Label,
     pub order: Order,
     pub pace: Pace,
+    /// It has replaced a plan of which an epoch was read.
+    pub has_predecessor: bool,
     pub lanes: Lanes,
     pub margins: Margins,
     /// Bytes fetched, each times `weight`. The least served plan goes first.
@@ -105,8 +107,6 @@ pub struct Plan {
     speed: (u32, f32),
     /// For each epoch.
     fetched_bytes: Vec<u64>,
-    /// The size of the current epoch, and when it was estimated.
-    epoch_bytes: Option<(u64, Instant)>,
     reads: u64,
     waited_reads: u64,
 }
@@ -119,6 +119,7 @@ impl Plan {
             fetched_bytes: vec![0; order.epoch_ends.len().max(1)],
             order,
             pace: Pace::new(now),
+            has_predecessor: false,
             lanes: Lanes::default(),
             margins: Margins::default(),
             served: 0,
@@ -140,7 +141,6 @@ impl Plan {
             match_share: 0.5,
             confirmed_to: 0,
             speed: (0, 0.0),
-            epoch_bytes: None,
             reads: 0,
             waited_reads: 0,
         }
@@ -155,6 +155,10 @@ impl Plan {
         let len = self.order.full_len();
         let slack = (len / 100).min(64);
         self.high + slack >= len && self.lanes.all_are_near(len - slack)
+    }
+
+    pub fn has_ended_an_epoch(&self) -> bool {
+        self.high >= self.order.epoch(0).end / 8 * 7
     }
 
     pub fn has_more_to_fetch(&self) -> bool {

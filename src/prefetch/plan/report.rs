@@ -6,10 +6,7 @@ use crate::{
     prefetch::reads::Read,
     stats::{PlanStats, Traffic},
 };
-use std::time::Duration;
 use tokio::time::Instant;
-
-const ESTIMATE_LIFETIME: Duration = Duration::from_secs(10);
 
 impl Plan {
     /// Counts what read-ahead fetched of a file, if a reader of this plan is in it.
@@ -24,16 +21,6 @@ impl Plan {
     pub fn count(&mut self, read: &Read) {
         self.reads += u64::from(!read.bytes.is_empty());
         self.waited_reads += u64::from(read.waits_for_source);
-    }
-
-    /// An estimate of what its current epoch reads.
-    pub fn epoch_bytes(&mut self, nodes: &Nodes, now: Instant) -> u64 {
-        let fresh = self
-            .epoch_bytes
-            .filter(|(_, at)| now - *at < ESTIMATE_LIFETIME);
-        let entries = self.order.epoch(self.order.epoch_of(self.low));
-        let estimate = fresh.unwrap_or_else(|| (self.order.distinct_bytes(entries, nodes), now));
-        self.epoch_bytes.insert(estimate).0
     }
 
     pub fn traffic(&self) -> Traffic {
