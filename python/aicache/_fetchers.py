@@ -1,8 +1,8 @@
 """Observes the loading of batches, in a worker or in a loader's own process.
 
-An iterator's collate function is the one thing of ours that reaches every kind of worker, so an
-`Observer` takes its place. The wrapped `fetch` finds it there. The dataset gets the calls that it
-would get anyway, with the same arguments, and is never replaced for anything but `fetch` itself.
+An iterator's collate function is the one thing of ours that reaches every kind of worker, so a
+`StandIn` takes its place. The wrapped `fetch` finds an `Observer` there. The dataset gets the calls
+that it would get anyway, with the same arguments, and is replaced only for `fetch` itself.
 """
 
 from __future__ import annotations
@@ -43,9 +43,10 @@ def patch() -> None:
 
     @functools.wraps(fetch)
     def observed_fetch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        observer = getattr(self, "collate_fn", None)
-        if type(observer) is not Observer:
+        collate = getattr(self, "collate_fn", None)
+        if type(collate) is not StandIn:
             return fetch(self, *args, **kwargs)
+        observer = collate._aicache_observer
         batch = fetch(observer.before(self), *args, **kwargs)
         observer.after()
         return batch
@@ -58,12 +59,39 @@ def _is_power_of_two(number: int) -> bool:
     return number > 0 and number & (number - 1) == 0
 
 
-class Observer:
-    """Stands in for a collate function, and carries out a loader's settings around each batch."""
+class StandIn:
+    """Takes the place of a collate function, whose attributes it gets, sets and deletes."""
+
+    __slots__ = ("__weakref__", "_aicache_observer")
+    _aicache_observer: Observer
 
     def __init__(self, collate: Callable[[Any], Any], settings: Value | None) -> None:
-        self._collate = collate
-        self._shared = settings
+        object.__setattr__(self, "_aicache_observer", Observer(collate, settings))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        observer, is_for_worker = self._aicache_observer, context.get_spawning_popen() is not None
+        return StandIn, (observer.collate, observer.shared if is_for_worker else None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._aicache_observer.before_collation()
+        return self._aicache_observer.collate(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._aicache_observer.collate, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._aicache_observer.collate, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._aicache_observer.collate, name)
+
+
+class Observer:
+    """Carries out a loader's settings around each batch."""
+
+    def __init__(self, collate: Callable[[Any], Any], settings: Value | None) -> None:
+        self.collate = collate
+        self.shared = settings
         self._settings = Settings({}, ())
         self._route: Callable[[list[Any]], list[Any]] | None = None
         self._timed: _Timed | None = None
@@ -73,21 +101,16 @@ class Observer:
         self._count: _advice.Count | None = None
         patch()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        is_for_worker = context.get_spawning_popen() is not None
-        return Observer, (self._collate, self._shared if is_for_worker else None)
-
-    def __call__(self, samples: Any) -> Any:
+    def before_collation(self) -> None:
         if self._timed is not None:
             self._timed.finish()
-        return self._collate(samples)
 
     def before(self, fetcher: Any) -> Any:
         """Returns the fetcher with which to load the next batch."""
         self._timed = self._count = None
         try:
-            if self._shared is not None:
-                return self._prepare(fetcher, Settings(*self._shared.get()))
+            if self.shared is not None:
+                return self._prepare(fetcher, Settings(*self.shared.get()))
         except Exception as error:
             self._stop(error)
         return fetcher
@@ -104,8 +127,8 @@ class Observer:
     def _advise(self, samples: int) -> None:
         """The loader may have learned of ranges since the batch began."""
         try:
-            if self._count is not None and self._shared is not None:
-                ranged = Settings(*self._shared.get()).ranged
+            if self._count is not None and self.shared is not None:
+                ranged = Settings(*self.shared.get()).ranged
                 if ranged:
                     _advice.advise(self._count, samples, ranged)
         except Exception as error:
@@ -117,7 +140,7 @@ class Observer:
             self._advise(loaded)
 
     def _stop(self, error: Exception) -> None:
-        self._shared = None
+        self.shared = None
         _notice.say_once("cannot observe a loader's batches", error)
 
     def _prepare(self, fetcher: Any, settings: Settings) -> Any:

@@ -17,7 +17,7 @@ from typing import Any, Iterator, Sequence
 from . import _mounts, _notice, _samplers
 from ._datasets import size_of
 from ._feed import MAX_ENTRIES, Declined, Feed, Order
-from ._fetchers import Observer
+from ._fetchers import StandIn
 from ._forked import Stream
 from ._locators import Knowledge, Lookup
 from ._records import Entry
@@ -123,7 +123,7 @@ class _Watch:
         if not self.stepped_aside and not _is_iterable(iterator):
             settings = self.history.knowledge.prepare(iterator._dataset, iterator._num_workers > 0)
             if settings is not None:
-                iterator._collate_fn = Observer(iterator._collate_fn, settings)
+                iterator._collate_fn = StandIn(iterator._collate_fn, settings)
 
     def decline(self, reason: str) -> None:
         self.history.step_aside()

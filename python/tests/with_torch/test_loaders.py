@@ -272,3 +272,18 @@ def test_off_a_mount_nothing_is_forked_sent_or_said(daemon, monkeypatch, caplog)
     monkeypatch.delattr(os, "fork")
     assert len(list(data.DataLoader(Names("/data"), sampler=Reseeding()))) == SAMPLES
     assert (daemon.requests, caplog.messages) == ([], [])
+
+
+def test_an_iterators_collate_function_keeps_its_attributes(mount):
+    def collate(samples):
+        return collate.before + samples
+
+    collate.before = []
+    batches = iter(data.DataLoader(aicache.attach(Names(mount), str), collate_fn=collate))
+    stand_in = batches._collate_fn
+    assert stand_in is not collate
+    assert (stand_in.__name__, stand_in.before, vars(stand_in)) == ("collate", [], {"before": []})
+    stand_in.before = ["first"]
+    assert next(batches) == ["first", "class/0"]
+    del stand_in.before
+    assert not hasattr(stand_in, "before")
