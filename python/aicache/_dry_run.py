@@ -19,8 +19,8 @@ from ._records import suffix
 from ._touches import Range, Script, Watcher
 
 _PROBES = 4
-# A file of up to this size is planned whole, however little of it a sample reads.
-_SMALL_FILE_BYTES = 256 << 10
+# A file of up to this size, which is one block of the cache, is planned whole, however little of it a sample reads.
+_SMALL_FILE_BYTES = 128 << 10
 _MAX_STAND_IN_BYTES = 16 << 20
 # The CPU time that a dry run of one sample may take: where a cheaper recipe is left, and at all.
 _THOROUGH_SECONDS = 0.0005

@@ -172,6 +172,15 @@ def test_ranges_are_foreseen_and_never_become_the_whole_file(mount, how):
     assert found == [[(mount.records, key * RECORD_BYTES, RECORD_BYTES)] for key in KEYS]
 
 
+@pytest.mark.parametrize(("size", "is_whole"), [(128 << 10, True), ((128 << 10) + 1, False)])
+def test_a_header_stands_for_its_file_only_if_that_is_one_block(mount_of, size, is_whole):
+    keys = list(range(8))
+    root = mount_of({f"{n}.bin": bytes(size) for n in keys}).root
+    paths = [f"{root}/{n}.bin" for n in keys]
+    found = foresee(lambda n: in_c(paths[n]), keys=keys)
+    assert found == [path if is_whole else [(path, 0, FILE_BYTES)] for path in paths]
+
+
 def test_a_small_index_is_really_read_to_find_the_ranges(mount):
     with open(mount.root / "records.idx", "rb") as file, open(mount.records, "rb") as records:
         index = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
