@@ -56,6 +56,10 @@ class Order(ABC):
     def describe(self, has_plan: bool) -> tuple[str, str | None]:
         """For `aicache stats`: how its entries were found, and why any are missing."""
 
+    def touched(self) -> Collection[str]:
+        """The mounts that its samples were seen to read, if any were."""
+        return ()
+
     def is_over(self, steps: int) -> bool:
         """Whether there is nothing more to report once that many steps are done."""
         return False
@@ -200,13 +204,13 @@ class Feed:
         return False
 
     def _describe(self, order: Order, planned: Collection[str]) -> None:
-        """Tells the mounts that have the plan how it was made, or all of them why there is none."""
+        """Tells the mounts that have the plan how it was made, or those it may read why none has."""
         if self._name is None:
             return
         why = order.why_unplanned
         method, reason = said = order.describe(bool(planned)) if why is None else ("none", why)
         header = {"op": "loader", "name": self._name, "method": method, "reason": reason}
-        for point in planned or _mounts.visible():
+        for point in planned or order.touched() or _mounts.visible():
             if self._described.get(point) != said:
                 self._described[point] = said
                 with suppress(OSError, _control.Refused):  # an older daemon has no such request

@@ -12,7 +12,7 @@ import functools
 import os
 import weakref
 from array import array
-from typing import Any, Iterator, Sequence
+from typing import Any, Collection, Iterator, Sequence
 
 from . import _mounts, _notice, _samplers
 from ._datasets import size_of
@@ -270,6 +270,9 @@ class _LoaderOrder(Order):
         if self._cursor() is None:
             return len(self._digests)  # the iterator has gone, so the rest will not be read
         return min(self.asked - self._first - self._in_flight, len(self._digests))
+
+    def touched(self) -> Collection[str]:
+        return self._history.knowledge.used
 
     def is_over(self, steps: int) -> bool:
         return steps >= len(self._digests)

@@ -86,6 +86,11 @@ class Knowledge:
             part = self.parts[address] = _Part(identity, memory)
         return part
 
+    @property
+    def used(self) -> set[str]:
+        """The mounts that the datasets which need recording have been seen to read."""
+        return set().union(*(part.used for part in self.parts.copy().values()))
+
     def points(self, part: _Part) -> list[str]:
         return [it for it in part.points(self._visible) if self._takes_records.get(it, True)]
 

@@ -196,6 +196,20 @@ def test_a_mount_that_the_dataset_does_not_name_is_left_alone(daemon, epoch, mon
     assert points == {str(used)}
 
 
+def test_a_recording_loader_is_listed_only_on_the_mount_that_it_was_seen_to_read(daemon, epoch):
+    class Sized(Files):
+        def __getitem__(self, index):
+            with open(self.root / "records", "rb", buffering=0) as file:
+                file.seek(index * RECORD_BYTES)
+                return len(file.read(file.read(1)[0] * 9000))
+
+    aicache.install()
+    used, _ = daemon.mount("used"), daemon.mount("other")
+    (used / "records").write_bytes(b"\1" * SAMPLES * RECORD_BYTES)
+    epoch(data.DataLoader(Sized(used), 5))
+    assert daemon.loaders == [(str(used), "recording", "what an index reads depends on the data")]
+
+
 def test_a_dataset_that_is_never_seen_on_a_mount_is_rarely_recorded(
     mount, no_dry_run, epoch, monkeypatch
 ):
