@@ -56,9 +56,9 @@ class Order(ABC):
     def describe(self, has_plan: bool) -> tuple[str, str | None]:
         """For `aicache stats`: how its entries were found, and why any are missing."""
 
-    def touched(self) -> Collection[str]:
-        """The mounts that its samples were seen to read, if any were."""
-        return ()
+    def touched(self) -> Collection[str] | None:
+        """The mounts that its samples were seen to read, or None if those are unknown."""
+        return None
 
     def is_over(self, steps: int) -> bool:
         """Whether there is nothing more to report once that many steps are done."""
@@ -210,7 +210,8 @@ class Feed:
         why = order.why_unplanned
         method, reason = said = order.describe(bool(planned)) if why is None else ("none", why)
         header = {"op": "loader", "name": self._name, "method": method, "reason": reason}
-        for point in planned or order.touched() or _mounts.visible():
+        points = planned or order.touched()
+        for point in _mounts.answering() if points is None else points:
             if self._described.get(point) != said:
                 self._described[point] = said
                 with suppress(OSError, _control.Refused):  # an older daemon has no such request

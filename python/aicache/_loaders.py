@@ -16,6 +16,7 @@ from typing import Any, Collection, Iterator, Sequence
 
 from . import _mounts, _notice, _samplers
 from ._datasets import size_of
+from ._dry_run import NOTHING_READ
 from ._feed import MAX_ENTRIES, Declined, Feed, Order
 from ._fetchers import StandIn
 from ._forked import Stream
@@ -271,8 +272,10 @@ class _LoaderOrder(Order):
             return len(self._digests)  # the iterator has gone, so the rest will not be read
         return min(self.asked - self._first - self._in_flight, len(self._digests))
 
-    def touched(self) -> Collection[str]:
-        return self._history.knowledge.used
+    def touched(self) -> Collection[str] | None:
+        used = self._history.knowledge.used
+        reads_nothing = self.why_unplanned is None and self.describe(False)[1] == NOTHING_READ
+        return used if used or reads_nothing else None
 
     def is_over(self, steps: int) -> bool:
         return steps >= len(self._digests)

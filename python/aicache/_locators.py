@@ -34,15 +34,18 @@ class _Part:
         self.used: set[str] = set()  # the mounts that it has been seen to read
         self.fruitless_orders = 0  # the latest, for which nothing was recalled
 
-    def points(self, visible: list[str]) -> list[str]:
-        """The mounts on which to record it. Where none is known, all are tried now and then."""
-        memory, named = self.memory, self.identity.points
-        if not memory.needs_recording:
+    @property
+    def is_sought(self) -> bool:
+        """If a dry run has failed without showing its mounts, others are tried now and then."""
+        is_lost = self.memory.failure is not None and self.memory.needs_recording and not self.used
+        return is_lost and self.fruitless_orders % _ORDERS_A_SEARCH < _SEARCHING_ORDERS
+
+    def points(self, visible: list[str], answering: list[str]) -> list[str]:
+        """The mounts on which to record it. A thread that loads samples will wait for each."""
+        if not self.memory.needs_recording:
             return []
-        is_known = self.used or (named and memory.failure is None)
-        if not is_known and self.fruitless_orders % _ORDERS_A_SEARCH < _SEARCHING_ORDERS:
-            return visible
-        return [it for it in visible if it in self.used or it in named]
+        wanted = self.used.union(self.identity.points, answering if self.is_sought else ())
+        return [it for it in visible if it in wanted]
 
 
 class Knowledge:
@@ -53,6 +56,7 @@ class Knowledge:
         self.parts: dict[Address, _Part] = {}
         self.ranged: set[tuple[str, str]] = set()
         self.has_entries = False  # whether any have been looked at for ranges
+        self.answering: list[str] = []  # the mounts that have answered the feed in this epoch
         self._visible: list[str] = []
         self._takes_records: dict[str, bool] = {}
         # The iterators own it, so that a loader holds no descriptor between its epochs.
@@ -63,7 +67,7 @@ class Knowledge:
         leaves = _datasets.leaves(dataset)
         if all(_datasets.method(leaf) == _datasets.SAMPLES for leaf in leaves.values()):
             return None
-        self._visible = _mounts.visible()
+        self._visible, self.answering = _mounts.visible(), []
         for address, leaf in leaves.items():
             if _datasets.method(leaf) is None:
                 self.part(address, leaf)
@@ -92,7 +96,8 @@ class Knowledge:
         return set().union(*(part.used for part in self.parts.copy().values()))
 
     def points(self, part: _Part) -> list[str]:
-        return [it for it in part.points(self._visible) if self._takes_records.get(it, True)]
+        points = part.points(self._visible, self.answering)
+        return [it for it in points if self._takes_records.get(it, True)]
 
     def publish(self) -> None:
         settings = self._settings()
@@ -131,6 +136,7 @@ class Lookup:
         self._cwd = os.getcwd()
         self._given: dict[str, None] = {}  # the methods of the datasets that say what they read
         self._tallies: list[_Tally] = []
+        self._has_tried_mounts = False
         self._is_stale = True  # whether the workers' settings may be
         self._locate: Locator | None = _datasets.locator(dataset, self._locator)
 
@@ -213,6 +219,8 @@ class Lookup:
         if part.memory.unforeseen is not tally.unforeseen:
             tally.unforeseen = part.memory.unforeseen
             part.used |= self._survey(list(tally.unforeseen))
+        if part.is_sought and not self._has_tried_mounts:
+            self._has_tried_mounts, knowledge.answering = True, _mounts.answering()
         points = knowledge.points(part)
         self._is_stale |= points != tally.asked_points
         for point in points:

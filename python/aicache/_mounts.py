@@ -7,9 +7,16 @@ from __future__ import annotations
 
 import os
 import re
+import threading
+import time
+from contextlib import suppress
 
 _MOUNT_TABLE = "/proc/self/mountinfo"
 _FILESYSTEM = b"fuse.aicache"
+_ANSWER_SECONDS = 1.0
+
+# For each mount point, the thread that last tried it, and the time until which that is waited for.
+_trials: dict[str, tuple[threading.Thread, float]] = {}
 
 
 def any_mounted() -> bool:
@@ -20,6 +27,29 @@ def any_mounted() -> bool:
 def visible() -> list[str]:
     """The aicache mount points of this process."""
     return [point for point, is_ours in _mount_points().items() if is_ours]
+
+
+def answering() -> list[str]:
+    """The visible mounts whose daemons answer now. It waits a little, so only a feed calls it.
+
+    A call to a daemon that has been stopped never returns, so each is made on a thread of its own.
+    """
+    trials = {}
+    for point in visible():
+        with suppress(RuntimeError):  # no thread can be started
+            if point not in _trials or not _trials[point][0].is_alive():
+                thread = threading.Thread(target=_try, args=[point], name="aicache", daemon=True)
+                thread.start()
+                _trials[point] = thread, time.monotonic() + _ANSWER_SECONDS
+            trials[point] = _trials[point]
+    for thread, deadline in trials.values():
+        thread.join(max(0.0, deadline - time.monotonic()))
+    return [point for point, (thread, _) in trials.items() if not thread.is_alive()]
+
+
+def _try(point: str) -> None:
+    with suppress(OSError):  # a request then fails at once too
+        os.statvfs(point)
 
 
 def _mount_points() -> dict[str, bool]:

@@ -86,6 +86,7 @@ class Recorder:
 def fresh_client(monkeypatch):
     monkeypatch.setattr(_notice, "_said", set())
     monkeypatch.setattr(_listed, "_named", {})
+    monkeypatch.setattr(_mounts, "_ANSWER_SECONDS", PATIENCE_SECONDS)
     yield
     _feed.close_all()
 

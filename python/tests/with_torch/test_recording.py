@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import threading
 
 import pytest
 import torch
@@ -208,6 +209,50 @@ def test_a_recording_loader_is_listed_only_on_the_mount_that_it_was_seen_to_read
     (used / "records").write_bytes(b"\1" * SAMPLES * RECORD_BYTES)
     epoch(data.DataLoader(Sized(used), 5))
     assert daemon.loaders == [(str(used), "recording", "what an index reads depends on the data")]
+
+
+@pytest.mark.parametrize("has_seccomp", [True, False])
+@pytest.mark.parametrize("place", ["used", "local"])
+def test_another_mount_whose_daemon_is_stopped_is_sent_nothing(
+    daemon, epoch, monkeypatch, request, place, has_seccomp
+):
+    class Unnamed(Files):
+        def __getitem__(self, index):
+            return len(read(daemon.root / place / str(index)))
+
+    if not has_seccomp:
+        request.getfixturevalue("no_dry_run")
+    aicache.install()
+    daemon.mount("used")
+    stopped, resumed, points = str(daemon.mount("stopped")), threading.Event(), set()
+    request.addfinalizer(resumed.set)
+    (daemon.root / place).mkdir(exist_ok=True)
+    for n in range(SAMPLES):
+        (daemon.root / place / str(n)).touch()
+    monkeypatch.setattr(_mounts, "_ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr(os, "statvfs", lambda point: point == stopped and resumed.wait())
+    monkeypatch.setattr(_control, "request", lambda *a: points.add(a[0]) or daemon.request(*a))
+    loader = data.DataLoader(Unnamed(None), 5)
+    assert len(epoch(loader)) == len(list(loader)) == 5
+    _feed.close_all()
+    assert stopped not in points
+    if has_seccomp and place == "local":
+        assert points == set()
+
+
+def test_a_dataset_that_names_no_mount_is_found_on_one_that_answers(
+    mount, no_dry_run, plans, epoch
+):
+    class Unnamed(Files):
+        def __getitem__(self, index):
+            return Files(mount.root)[index]
+
+    loader = data.DataLoader(Unnamed(None), 5, shuffle=True)
+    # Until the second epoch has recalled samples from the mount, a first batch may go unrecorded.
+    for _ in range(3):
+        epoch(loader)
+    read = names(epoch(loader))
+    assert plans[-1] == read
 
 
 def test_a_dataset_that_is_never_seen_on_a_mount_is_rarely_recorded(
