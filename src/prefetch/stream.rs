@@ -20,7 +20,8 @@ const MIB: u64 = 1 << 20;
 const MAX_FILES: usize = 2048;
 const STREAMS_IN_FILE: usize = 256;
 const STREAMS_OF_THREAD: usize = 8;
-/// The kernel's reads overtake each other, and skip pages that it has.
+/// The kernel's reads overtake each other, and skip pages that it has. For long reads, two of them
+/// take the place of this.
 const JITTER_BYTES: u64 = 2 * BLOCK_BYTES;
 const MAX_WINDOW_BYTES: u64 = 1 << 30;
 const MAX_REQUEST_BYTES: u64 = 4 * MIB;
@@ -183,7 +184,8 @@ impl Streams {
         });
         let distance = |stream: &Stream| stream.offset.abs_diff(bytes.start);
         let nearest = (0..file.streams.len()).min_by_key(|&index| distance(&file.streams[index]));
-        let index = nearest.filter(|&index| distance(&file.streams[index]) <= JITTER_BYTES);
+        let jitter = JITTER_BYTES.max(2 * (bytes.end - bytes.start));
+        let index = nearest.filter(|&index| distance(&file.streams[index]) <= jitter);
         let index = index.unwrap_or_else(|| file.start_stream(read, range_end, now));
         let stream = &mut file.streams[index];
         stream.read_bytes += bytes.end - bytes.start;

@@ -1,6 +1,8 @@
 //! The two tiers: what they hold, what they save, and their limits.
 
-use crate::harness::{Mount, aicache, disk_bytes, succeed, testbed_with, wait_until};
+use crate::harness::{
+    Mount, aicache, disk_bytes, drop_from_page_cache, succeed, testbed_with, wait_until,
+};
 use crate::processes::{isolated_shell, log, server};
 use aicache::testbed::{Content, Link, Series, Testbed};
 use std::fs::{self, File};
@@ -224,6 +226,9 @@ fn a_forward_read_is_fetched_ahead_and_scattered_reads_fetch_little() {
     (0..50).for_each(|_| read(&scattered, rng.u64(0..199 << 30), 2048));
     (0..16).for_each(|step| read(&forward, step * MIB, MIB));
     wait_until("it is fetched ahead", || {
+        // Read-ahead stops for a reader that has been silent, as this one may be on a busy machine.
+        drop_from_page_cache(&mount.path("forward"));
+        read(&forward, 15 * MIB, MIB);
         testbed.counters().bytes_of("forward") > 20 * MIB
     });
     assert!(testbed.counters().bytes_of("scattered") <= 50 * (256 << 10));

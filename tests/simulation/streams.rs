@@ -1,6 +1,7 @@
 //! Large files: read-ahead for those who read on, and little for those who do not.
 
 use crate::world::{JOB, Job, MIB, Store, World};
+use aicache::catalog::{Caller, FileId, Requester};
 use futures_util::future::join_all;
 use std::sync::Arc;
 
@@ -102,4 +103,24 @@ async fn planned_byte_ranges_arrive_before_their_readers() {
         (800 * len) as f64 / (8u64 << 30) as f64,
     );
     assert!(world.speed(&all, share) > 0.9 && all.fetched < share * 1.05);
+}
+
+#[tokio::test(start_paused = true)]
+async fn large_reads_that_overtake_each_other_stay_one_stream() {
+    let world = world(1, 1 << 30, 64 * MIB, 0);
+    world.read(0, 0..1, 1).await;
+    let catalog = &world.vfs.catalog;
+    let id = catalog
+        .resolve(&Caller::operator(0), FileId::ROOT, b"0/000000", true)
+        .await
+        .unwrap();
+    for step in (0..14).chain([15, 14]) {
+        let read = world
+            .vfs
+            .read(id, step * MIB, MIB as u32, Requester::root(1));
+        read.finish().await.unwrap();
+    }
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    let fetched = world.store.fetched_bytes();
+    assert!(fetched > 26 * MIB, "{fetched}");
 }
