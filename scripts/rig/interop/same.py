@@ -61,7 +61,8 @@ class Job:
         same = [text for text, other in traces if other.is_file() and other.read_text() == text]
         yield Figure("processes whose trace is the same", len(same), COUNT, least=self.ranks)
         yield Figure("batches in those traces", sum(t.count("\n") for t in same), COUNT, least=1)
-        notices = re.findall("^aicache: .*", output, re.MULTILINE)
+        # The line that closes a job is no notice of the client's.
+        notices = re.findall("^aicache: (?!.*: reads waited ).*", output, re.MULTILINE)
         label = "; ".join(notices) or "notices from the client"
         yield Figure(label, len(notices), COUNT, least=self.notices, most=self.notices)
         if self.plans:
