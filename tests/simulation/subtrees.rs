@@ -182,3 +182,14 @@ async fn training_and_validation_share_the_cache() {
         assert!(number < 6 || (speed > 0.35 && fetched < 0.56));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn every_label_stays_resident_with_no_plan_too() {
+    let dataset = Dataset::new(1170, &[IMAGES, LABELS], &[], 0.5);
+    for seed in 0..3 {
+        dataset.epoch(seed).await;
+    }
+    let labels = dataset.order(0, 1170, 1..2);
+    let epoch = dataset.world.read_samples(&labels, JOB).await;
+    assert_eq!(epoch.waited_seconds, 0.0);
+}
