@@ -27,6 +27,20 @@ pub struct Want {
     pub exact: Option<Exact>,
 }
 
+impl Want {
+    /// Whole blocks that are worth fetching only if they get a lasting home.
+    pub fn lasting(blocks: Range<u32>, claim: Claim, request_bytes: u64) -> Self {
+        Self {
+            blocks,
+            claim,
+            window_bytes: 0,
+            request_bytes,
+            promote: false,
+            exact: None,
+        }
+    }
+}
+
 pub struct Exact {
     pub bytes: Range<u64>,
     /// Whether blocks are fetched whole only while staging RAM is full and the link is not.

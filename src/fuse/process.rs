@@ -2,16 +2,15 @@
 
 use crate::{
     catalog::Requester,
-    sys::process::{is_visible, status_field},
+    sys::process::{exists, is_visible, status_field},
 };
-use nix::{errno::Errno, sys::signal::kill, unistd::Pid};
 
 /// Whether `thread` has been killed or has exited, if that can be seen. The kernel marks every
 /// fatal signal by adding `SIGKILL`. Only read-ahead outlives its thread, and whoever else needs
 /// those pages asks again if it fails.
 pub fn is_dying(thread: u32) -> Option<bool> {
-    let id = i32::try_from(thread).ok().filter(|_| is_visible(thread))?;
-    if kill(Pid::from_raw(id), None) == Err(Errno::ESRCH) {
+    is_visible(thread).then_some(())?;
+    if !exists(thread) {
         return Some(true);
     }
     let pending = u64::from_str_radix(&status_field(thread, "SigPnd")?, 16).ok()?;

@@ -227,14 +227,11 @@ impl Predictors {
             let wanted = |at: u32| Some(Item::whole(files[at as usize]));
             let next = sweep.next(files.len() as u32, wanted, nodes, confirming);
             let request = next.map(|(id, blocks)| {
-                let want = Want {
+                let want = Want::lasting(
                     blocks,
-                    claim: Claim::Warm,
-                    window_bytes: 0,
-                    request_bytes: WARM_REQUEST_BYTES.min(self.window.most / 8),
-                    promote: false,
-                    exact: None,
-                };
+                    Claim::Warm,
+                    WARM_REQUEST_BYTES.min(self.window.most / 8),
+                );
                 Request { id, want }
             });
             return step(Turn::WarmUp(index), request);

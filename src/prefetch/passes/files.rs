@@ -244,14 +244,11 @@ impl FilePass {
         let (id, blocks) = self
             .sweep
             .next(self.files.len() as u32, wanted, nodes, confirming)?;
-        let want = Want {
+        let want = Want::lasting(
             blocks,
-            claim: if swaps { Claim::Swap } else { Claim::Guess },
-            window_bytes: 0,
-            request_bytes: REQUEST_BYTES,
-            promote: false,
-            exact: None,
-        };
+            if swaps { Claim::Swap } else { Claim::Guess },
+            REQUEST_BYTES,
+        );
         Some(Request { id, want })
     }
 

@@ -231,14 +231,7 @@ impl BytePass {
             self.fills.pop_front();
             return None;
         }
-        let want = Want {
-            blocks: next..end,
-            claim: Claim::Guess,
-            window_bytes: 0,
-            request_bytes: REQUEST_BYTES,
-            promote: false,
-            exact: None,
-        };
+        let want = Want::lasting(next..end, Claim::Guess, REQUEST_BYTES);
         Some(Request { id, want })
     }
 

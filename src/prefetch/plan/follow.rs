@@ -247,17 +247,13 @@ impl Plan {
             self.lanes
                 .see_step(offset - (at - from), offset, self.followers);
         }
-        let lane = self.lane_of(at);
-        let passed = self
-            .holds
-            .range(self.lanes.front_of(lane).min(at)..at)
-            .map(|(&at, _)| at);
-        let passed: Vec<_> = passed
-            .filter(|&at| {
-                self.lanes.are_split() && self.lane_of(at) == lane && !self.done.contains(at)
-            })
-            .collect();
-        passed.into_iter().for_each(|at| self.release(at));
+        if self.lanes.are_split() {
+            let lane = self.lane_of(at);
+            let held = self.holds.range(self.lanes.front_of(lane).min(at)..at);
+            let is_passed = |&at: &u32| self.lane_of(at) == lane && !self.done.contains(at);
+            let passed: Vec<_> = held.map(|(&at, _)| at).filter(is_passed).collect();
+            passed.into_iter().for_each(|at| self.release(at));
+        }
         self.lanes.see_read(at, offset);
     }
 
